@@ -30,9 +30,11 @@ seccomp_test!(rules_narrow_an_open_network, ignore = "needs ip, curl and openssl
         put '{"denyOut": ["192.0.2.0/24"], "allowOut": ["192.0.2.10"]}'; get other.test/page; get 192.0.2.10:49980/health
         echo resumed; put '{"allow_internet_access": false}'
         api POST /sandboxes/$id/pause; api POST /sandboxes/$id/connect >/dev/null; get 192.0.2.10/page
-        grep -c '"event":"filter"' ~/.local/share/cloison/serve/audit/$id.jsonl"#;
+        grep -c '"event":"filter"' ~/.local/share/cloison/serve/audit/$id.jsonl
+        echo restarted; put '{}'; kill $!; wait $! || true; : >../variables; serve --listen 0.0.0.0:49980 --insecure
+        get other.test/page; get 192.0.2.10:49980/health"#;
     let expected = "hello refused refused refused refused open hello refused refused \
-        address refused hello refused resumed refused 4";
+        address refused hello refused resumed refused 4 restarted hello refused";
     assert_eq!(in_served_world(scene, script).replace('\n', " "), expected);
 });
 

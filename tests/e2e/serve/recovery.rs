@@ -90,3 +90,22 @@ seccomp_test!(a_pause_that_fails_leaves_the_sandbox_running, |scene| {
     server.health(&sandbox).expect(204);
     assert_eq!(sandbox.shell(scene, CHECK), "sleep");
 });
+
+seccomp_test!(a_pause_cuts_an_upload_that_is_open, |scene| {
+    use std::io::Write;
+    let server = Server::start(scene, &[]);
+    let sandbox = server.create(json!({}));
+    let mut upload = std::net::TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+    let head = format!(
+        "POST /files?path=/tmp/file HTTP/1.1\r\nHost: localhost\r\nE2b-Sandbox-Id: {}\r\nX-Access-Token: {}\r\n\
+        Content-Type: application/octet-stream\r\nContent-Length: 100\r\n\r\nstart",
+        sandbox.id, sandbox.token
+    );
+    upload.write_all(head.as_bytes()).unwrap();
+    eventually(|| sandbox.shell(scene, "cat /tmp/file 2>/dev/null || :") == "start");
+    server.post(&sandbox, "/pause", Value::Null).expect(204);
+    upload.write_all(&[0; 95]).unwrap();
+    let mut status = [0; 12];
+    upload.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 502");
+});

@@ -137,6 +137,7 @@ seccomp_test!(tags_keep_builds_and_snapshots_serve_as_bases, |scene| {
     server
         .call("POST", &sandbox.path("/snapshots"), json!({"name": "app"}))
         .assert_error(409, "a template has that name");
+    server.post(&sandbox, "/snapshots", json!({"name": "test"})).assert_error(403, "is the operator's");
     server.call("POST", &sandbox.path("/snapshots"), json!({"name": "saved"})).expect(201);
     build(&server, "app:v1", recipe("saved", "three"));
     assert_eq!(

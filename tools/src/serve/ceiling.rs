@@ -57,11 +57,9 @@ pub fn policy_for_server(policy: Policy, port: u16) -> anyhow::Result<Policy> {
             "cannot enforce --{key}: no cgroup is delegated to this user"
         );
     }
-    let mut policy = Policy { no_workspace: true, ..policy };
-    if !is_closed(&policy) {
-        policy.filter = Some(NetworkFilter { never: own_addresses(port)?, ..NetworkFilter::default() });
-    }
-    Ok(policy)
+    // Even if the network is closed: an earlier server's sandboxes may have one.
+    let filter = Some(NetworkFilter { never: own_addresses(port)?, ..NetworkFilter::default() });
+    Ok(Policy { no_workspace: true, filter, ..policy })
 }
 
 /// Every address by which this host may reach a port of its own.
@@ -78,11 +76,6 @@ fn egress(policy: &Policy) -> gofer::net::Policy {
         policy.egress().unwrap_or(gofer::net::Policy { reach: Reach::Nothing, rules: Vec::new() });
     egress.rules.extend(policy.secret.iter().map(|secret| secret.rule.clone()));
     egress
-}
-
-fn is_closed(policy: &Policy) -> bool {
-    let egress = egress(policy);
-    egress.reach == Reach::Nothing && egress.rules.is_empty()
 }
 
 /// `*` stands for any text.

@@ -311,8 +311,12 @@ impl Turn<'_> {
 
     pub fn pause(&self, keeps_memory: bool) -> Result<()> {
         let (sandbox, name) = (self.running()?, self.record().snapshot());
-        // The deadline must not come in the middle of the save.
-        sandbox.client.set_deadline(END_TIMEOUT, None)?;
+        // The deadline must not come in the middle of the save, nor early if the server dies meanwhile.
+        supervisors::set_deadline(
+            &sandbox.client,
+            &self.record(),
+            self.record().time_left().max(END_TIMEOUT),
+        )?;
         // New requests would change what is being saved, and a save waits for the transfers of files.
         sandbox.end();
         let save = || {

@@ -62,7 +62,7 @@ pub async fn create(
             memory_mb: options.size.memory_mb,
         };
         // Within the turn, so that a client that goes away leaves no snapshot without an owner.
-        tokio::runtime::Handle::current().block_on(templates.add_snapshot(snapshot))
+        templates.add_snapshot(snapshot)
     });
     Ok((StatusCode::CREATED, Json(describe(&snapshot.await?))))
 }

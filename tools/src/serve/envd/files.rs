@@ -132,7 +132,11 @@ impl Upload {
 pub async fn upload(sandbox: Arc<Sandbox>, request: Request) -> Result<Json<Vec<Value>>> {
     let (head, body) = request.into_parts();
     let mut body = RequestBody::new(&head.headers, body)?;
-    let written = upload_body(sandbox, &head, &mut body).await;
+    // A pause waits for the transfers that are open.
+    let written = tokio::select! {
+        written = upload_body(sandbox.clone(), &head, &mut body) => written,
+        () = sandbox.ended() => Err(Error::sandbox_gone()),
+    };
     body.discard().await;
     written.map(Json)
 }

@@ -99,6 +99,9 @@ impl Socket {
                 if flags & MORE == 0 {
                     return Ok(std::mem::take(&mut self.frames));
                 }
+            } else if !self.frames.is_empty() {
+                // The frames that are kept would hold on to its memory, uncounted.
+                return Err(invalid("a command is inside a message"));
             }
         }
     }
@@ -117,6 +120,15 @@ mod tests {
         far.send(&frames).await.unwrap();
         assert_eq!(near.receive().await.unwrap(), frames);
         far.stream.write_all(b"\x02\xff\xff\xff\xff\xff\xff\xff\xff").await.unwrap();
+        assert_eq!(near.receive().await.unwrap_err().kind(), ErrorKind::InvalidData);
+    }
+
+    #[tokio::test]
+    async fn a_command_inside_a_message_is_refused() {
+        let (near, far) = UnixStream::pair().unwrap();
+        let (mut near, mut far) =
+            tokio::try_join!(Socket::open(near, "DEALER"), Socket::open(far, "ROUTER")).unwrap();
+        far.stream.write_all(&[MORE, 1, 0, COMMAND, 1, 0, 0, 0]).await.unwrap();
         assert_eq!(near.receive().await.unwrap_err().kind(), ErrorKind::InvalidData);
     }
 }

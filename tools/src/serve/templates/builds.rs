@@ -58,7 +58,8 @@ impl Templates {
     }
 
     pub(super) async fn make_default(self: Arc<Self>, name: String) -> Result<()> {
-        let (recipe, policy) = defaults::recipe(&name, &self.settings.ceiling.policy);
+        let (recipe, policy) =
+            defaults::recipe(&name, &self.settings.ceiling.policy, self.base_is_a_clients());
         recipe.from_image.iter().try_for_each(|image| self.settings.ceiling.check_image(image))?;
         let failed = format!("the default template {name} cannot be made");
         let job = blocking(move || {

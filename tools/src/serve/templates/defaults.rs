@@ -25,8 +25,8 @@ fn run((command, user): (&str, Option<&str>)) -> Step {
     Step { text: format!("RUN {command}"), instruction, force: false }
 }
 
-/// The recipe of one of the two names, and the policy for its steps.
-pub fn recipe(name: &str, ceiling: &Policy) -> (Recipe, Policy) {
+/// The recipe of one of the two names, and the policy for its steps. A client's programs get no more than the ceiling.
+pub fn recipe(name: &str, ceiling: &Policy, base_is_a_clients: bool) -> (Recipe, Policy) {
     let recipe = match name {
         BASE => Recipe {
             from_image: Some(BASE_IMAGE.into()),
@@ -40,6 +40,8 @@ pub fn recipe(name: &str, ceiling: &Policy) -> (Recipe, Policy) {
         },
     };
     let mut policy = Policy { secret: Vec::new(), ..ceiling.clone() };
-    policy.allow_host.extend(HOSTS.iter().flat_map(|host| host.parse::<crate::policy::Rule>()));
+    if !base_is_a_clients {
+        policy.allow_host.extend(HOSTS.iter().flat_map(|host| host.parse::<crate::policy::Rule>()));
+    }
     (recipe, policy)
 }

@@ -104,6 +104,22 @@ impl Templates {
         Ok(())
     }
 
+    /// Whether `--template` names a template or a snapshot, which a client has made.
+    pub(super) fn base_is_a_clients(&self) -> bool {
+        let operators = self.settings.default_template.as_deref();
+        operators.is_some_and(|text| self.catalog.get(names::split(text).0).is_ok())
+    }
+
+    /// As `names::for_build`. A template comes before an image, so none may take the name of the operator's image.
+    pub(super) fn names_for_build(&self, text: &str, more_tags: &[String]) -> Result<(String, Vec<String>)> {
+        let (name, tags) = names::for_build(text, more_tags)?;
+        let operators = self.settings.default_template.as_deref().map(|text| names::split(text).0);
+        match operators.is_some_and(|it| it.eq_ignore_ascii_case(&name)) && !self.base_is_a_clients() {
+            true => Err(Error::forbidden(format!("the name {name} is the operator's"))),
+            false => Ok((name, tags)),
+        }
+    }
+
     fn look_up(&self, given: &str) -> Result<Lookup> {
         let is_base = matches!(names::split(&given.to_ascii_lowercase()), (BASE, None | Some(DEFAULT_TAG)));
         let operators = self.settings.default_template.as_deref().filter(|_| is_base);

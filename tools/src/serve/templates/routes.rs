@@ -138,7 +138,7 @@ struct NewBuild {
 
 async fn request_build(With(templates): With, body: Bytes) -> Reply {
     let NewBuild { name, tags, cpu_count, memory_mb } = parse(&body)?;
-    let (name, tags) = names::for_build(&name, &tags)?;
+    let (name, tags) = templates.names_for_build(&name, &tags)?;
     templates.settings.ceiling.check_size(Size { cpu_count, memory_mb })?;
     let build = Build::new(tags.clone(), cpu_count, memory_mb);
     let mut reply =

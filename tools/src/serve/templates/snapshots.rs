@@ -3,8 +3,7 @@
 use super::catalog::{Build, Built};
 use super::names::{self, DEFAULT_TAG};
 use super::{Source, Templates};
-use crate::serve::{Defaults, Result, blocking};
-use std::sync::Arc;
+use crate::serve::{Defaults, Result};
 
 pub struct NewSnapshot {
     /// It has been saved, or made into an image. The templates own it from now on, even if adding it fails.
@@ -33,15 +32,15 @@ impl SnapshotInfo {
 }
 
 impl Templates {
-    /// It replaces one that has the same name and tag.
-    pub async fn add_snapshot(self: &Arc<Self>, snapshot: NewSnapshot) -> Result<SnapshotInfo> {
-        let (this, source) = (self.clone(), snapshot.source.clone());
-        blocking(move || this.record_snapshot(snapshot).inspect_err(|_| source.remove())).await
+    /// It replaces one that has the same name and tag. It blocks.
+    pub fn add_snapshot(&self, snapshot: NewSnapshot) -> Result<SnapshotInfo> {
+        let source = snapshot.source.clone();
+        self.record_snapshot(snapshot).inspect_err(|_| source.remove())
     }
 
     fn record_snapshot(&self, snapshot: NewSnapshot) -> Result<SnapshotInfo> {
         let NewSnapshot { source, image, name, sandbox_id, defaults, cpu_count, memory_mb } = snapshot;
-        let (name, tags) = name.map(|name| names::for_build(&name, &[])).transpose()?.unzip();
+        let (name, tags) = name.map(|name| self.names_for_build(&name, &[])).transpose()?.unzip();
         let tag = tags.into_iter().flatten().next().unwrap_or(DEFAULT_TAG.into());
         let build =
             Build { sandbox_id: Some(sandbox_id), ..Build::new(vec![tag.clone()], cpu_count, memory_mb) };
