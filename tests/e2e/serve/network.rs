@@ -6,7 +6,7 @@ use crate::secrets::with_api;
 /// `new` makes a sandbox, `put` replaces its rules, and `get` runs curl in it.
 const FUNCTIONS: &str = r#"
 serve() {
-    cloison serve --template test "$@" >../variables 2>../serve.log &
+    "$BINARY" --platform "$PLATFORM" --root ../state serve --template test "$@" >../variables 2>../serve.log &
     await grep KEY ../variables; . ../variables
 }
 api() { curl -sS -H "X-API-Key: $E2B_API_KEY" -X "$1" "$E2B_API_URL$2" -d "$3"; }

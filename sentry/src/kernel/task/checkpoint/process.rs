@@ -178,6 +178,8 @@ impl Save for Process {
         if self.state.lock().crash.is_some() {
             return Err(Error(format!("process {} is in the middle of a core dump", self.pid)));
         }
+        // The host's figures of memory start anew in a restored process.
+        let measured = self.leader().map(|leader| Usage::from(leader.resident())).unwrap_or_default();
         let (relations, state) = (self.relations.lock().without_members(), self.state.lock());
         Ok(ProcessRecord {
             pid: PidRecord::new(self.pid, &self.pid_ref, saver),
@@ -207,7 +209,7 @@ impl Save for Process {
             is_zombie: state.is_zombie,
             is_announced: state.is_announced,
             is_reaped: state.is_reaped,
-            exited_threads: state.exited_threads.into(),
+            exited_threads: (state.exited_threads + measured).into(),
             reaped_children: state.reaped_children.into(),
             reads,
             writes,
