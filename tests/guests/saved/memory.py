@@ -1,6 +1,6 @@
 """Address spaces. Every check writes after the snapshot too, which no other clone may see."""
 
-import errno, signal
+import errno, resource, signal
 from checks import *
 from mmap import MADV_DONTNEED, MADV_FREE, MAP_ANONYMOUS, MAP_PRIVATE, MAP_SHARED, PAGESIZE as PAGE, PROT_READ, PROT_WRITE
 
@@ -143,6 +143,13 @@ def the_heap_and_the_stack():
     for _ in range(10_000):
         nested = [nested]
     same(len(repr(nested)), 20_002)
+
+
+@check
+def peak_size():
+    put(start := mapped(16384), b"a" * 16384), on_pages("munmap", start, 16384)
+    yield
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >= 65536
 
 
 main()
