@@ -91,6 +91,7 @@ seccomp_test!(commands_and_files_stay_within_the_policy, |scene| {
     client.assert_fails("read_file", json!({"path": ".env"}), "o such file");
     client.assert_fails("read_file", json!({"path": "../private"}), "o such file");
     client.assert_fails("write_file", json!({"path": "kept", "content": ""}), "kept: ");
+    client.assert_fails("write_file", json!({"path": "~/x", "content": ""}), "~ is not expanded");
     client.assert_fails("run", json!({"command": "true", "network": "open"}), "unknown field");
     client.assert_fails("run", json!({"command": "true", "timeout": -1}), "the timeout must");
     for name in ["diff", "apply"] {

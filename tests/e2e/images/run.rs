@@ -101,6 +101,8 @@ seccomp_test!(the_configuration_applies_as_under_docker, |scene| {
         let outcome = run(start.env("LANG", "fr_FR").args(flags.split_whitespace()).args(command));
         assert_eq!(outcome.output(), expected, "{flags}");
     }
+    run_in(scene, "-d --name kept", &[]).output();
+    assert_eq!(scene.run(&["exec", "kept", "sh", "-c", "echo $PWD"]).output(), workspace.to_string());
     run_in(scene, "--entrypoint=", &[]).assert_refused(125, "there is no command to run");
     run_in(scene, "-u nobody", &[]).assert_refused(125, "there is no user \"nobody\"");
 });

@@ -91,6 +91,14 @@ seccomp_test!(a_pause_that_fails_leaves_the_sandbox_running, |scene| {
     assert_eq!(sandbox.shell(scene, CHECK), "sleep");
 });
 
+seccomp_test!(a_paused_sandbox_ends_with_its_snapshot, |scene| {
+    let server = Server::start(scene, &[]);
+    let sandbox = server.create(json!({}));
+    server.post(&sandbox, "/pause", Value::Null).expect(204);
+    scene.run(&["snapshot", "remove", &format!("serve-paused-{}", sandbox.id)]).output();
+    server.post(&sandbox, "/connect", json!({})).expect(404);
+});
+
 seccomp_test!(a_pause_cuts_an_upload_that_is_open, |scene| {
     use std::io::Write;
     let server = Server::start(scene, &[]);

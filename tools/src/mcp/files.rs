@@ -80,6 +80,11 @@ pub fn read(files: Files, ReadFile { path, offset }: ReadFile) -> Result<Content
 }
 
 pub fn write(files: Files, WriteFile { path, content, append }: WriteFile) -> Result<String> {
+    // It would make a directory of that name, which is dangerous to remove from a shell.
+    anyhow::ensure!(
+        !Path::new(&path).starts_with("~"),
+        "{path}: ~ is not expanded, so give an absolute path"
+    );
     let parents = Path::new(&path).ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty());
     let is_missing =
         |parent: &&Path| files.stat(*parent).is_err_and(|error| error.errno == Some(libc::ENOENT));

@@ -124,6 +124,7 @@ fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<P
         kernel,
         restore: None,
         save: SavePlan::of_process(&process),
+        first_directory: None,
         process,
         terminal,
         limits: Default::default(),

@@ -18,6 +18,8 @@ pub struct Plan {
     pub network: Option<network::NetworkPlan>,
     pub kernel: KernelConfig,
     pub process: ProcessConfig,
+    /// Where the first process starts, if not where the later ones do.
+    pub first_directory: Option<Vec<u8>>,
     pub terminal: TerminalUse,
     pub limits: Limits,
     /// The sandbox gets default limits on processes and memory where `limits` has none, and the user is warned when a

@@ -192,11 +192,11 @@ fn base_plan(
     {
         environment.set(name, value);
     }
-    // The image's own command is written for the image's own directory.
-    let workspace_directory =
-        workspace.filter(|_| command.is_none_or(|it| !it.is_empty()) || arguments.is_empty());
     let image_directory = image.as_ref().and_then(OpenImage::directory);
-    let directory = [policy.workdir.as_deref(), workspace_directory, image_directory.as_deref(), workspace];
+    // The image's own command is written for the image's own directory.
+    let runs_own = command.is_some_and(<[_]>::is_empty) && !arguments.is_empty() && policy.workdir.is_none();
+    let first_directory = image_directory.as_deref().filter(|_| runs_own).map(path_bytes);
+    let directory = [policy.workdir.as_deref(), workspace, image_directory.as_deref()];
     let saved_directory =
         saved.map(|saved| policy.workdir.as_deref().unwrap_or(saved.workdir.as_os_str().as_ref()));
     let directory = saved_directory.or(directory.into_iter().flatten().next());
@@ -208,7 +208,7 @@ fn base_plan(
         host_has_swap: host::has_swap(),
         strace: options.strace,
         // Docker makes a missing working directory too.
-        directories: image.iter().map(|_| directory.clone()).collect(),
+        directories: image.iter().map(|_| directory.clone()).chain(first_directory.clone()).collect(),
         ..Default::default()
     };
     let defaults = process_defaults(user, image.is_some());
@@ -236,6 +236,7 @@ fn base_plan(
             reports_unsaved: workspace.is_some(),
         },
         process,
+        first_directory,
         audit: None,
         restore: None,
         save,

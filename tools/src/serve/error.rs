@@ -51,7 +51,7 @@ impl Error {
 
     /// For a call into a sandbox that is dead, paused or unknown. The SDKs match on the status and the words.
     pub fn sandbox_gone() -> Self {
-        Self::new(StatusCode::BAD_GATEWAY, "The sandbox was not found")
+        Self::new(StatusCode::BAD_GATEWAY, "The sandbox was not found, or is paused")
     }
 
     /// For a control call.

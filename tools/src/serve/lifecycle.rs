@@ -227,6 +227,9 @@ impl Turn<'_> {
             supervisors::has_ended(&sandbox.client, END_TIMEOUT);
             self.conclude(if is_due { "timed_out" } else { "died" })?;
         }
+        if self.is_paused() && !Store::open()?.has(&self.record().snapshot()) {
+            return self.remove("died");
+        }
         if self.is_paused() && self.lifecycle.is_overdue() { self.remove("expired") } else { Ok(()) }
     }
 

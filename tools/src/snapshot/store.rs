@@ -169,8 +169,9 @@ impl Store {
         self.add(name, force, |directory| directory.import(input))
     }
 
+    /// One that cannot be looked at counts as there.
     pub fn has(&self, name: &Name) -> bool {
-        self.path(name).is_ok_and(|path| path.exists())
+        self.path(name).is_ok_and(|path| path.try_exists().unwrap_or(true))
     }
 
     /// Opens a snapshot, and refuses it if it is damaged.

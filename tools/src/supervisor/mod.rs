@@ -206,7 +206,9 @@ impl Sandbox {
         }
         network.as_mut().map(NetworkGofer::wait_until_ready).transpose()?;
 
-        let audit = plan.audit.map(|audit| Log::begin(audit, &plan.process)).transpose()?;
+        let directory = plan.first_directory.unwrap_or_else(|| plan.process.directory.clone());
+        let first = ProcessConfig { directory, ..plan.process.clone() };
+        let audit = plan.audit.map(|audit| Log::begin(audit, &first)).transpose()?;
         if audit.is_some() {
             sentry.socket.send(&Command::EnableAudit, Vec::new())?;
         }
@@ -226,7 +228,7 @@ impl Sandbox {
         let first_command = match resumes_first_process {
             Some(true) => Command::Restore(Some((kinds, terminal))),
             _ if is_idle => Command::ListProcesses,
-            _ => Command::Create(Program { config: plan.process.clone(), streams: kinds, terminal }.into()),
+            _ => Command::Create(Program { config: first, streams: kinds, terminal }.into()),
         };
         // A restore may ask for files before the sandbox runs.
         if let Some(server) = disk_server {

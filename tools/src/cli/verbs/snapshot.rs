@@ -64,11 +64,14 @@ enum Verb {
         #[arg(required = true)]
         snapshots: Vec<Name>,
     },
+    // Without it, clap would suggest `remove`.
+    #[command(hide = true)]
+    Restore { snapshot: Option<Name> },
     /// Write a snapshot as one file
     Export {
         /// Its name
         snapshot: Name,
-        /// The file, or - for standard output
+        /// The file, which is replaced if it exists, or - for standard output
         file: PathBuf,
     },
     /// Add a snapshot from a file that `export` has written
@@ -101,6 +104,12 @@ pub fn run(global: &Global, Arguments { verb }: Arguments) -> Result<u8> {
             let errors = snapshots.iter().filter_map(|name| store.remove(name).err());
             let failures = errors.map(|error| log::error!("{}", Failure::from(error))).count();
             return Ok(if failures > 0 { OWN_FAILURE } else { 0 });
+        }
+        Verb::Restore { snapshot } => {
+            anyhow::bail!(
+                "to restore it, run: cloison do --from {}",
+                snapshot.map_or("SNAPSHOT".into(), |it| it.0)
+            )
         }
         Verb::Export { snapshot, file } => export(&store, &snapshot, &file)?,
         Verb::Import { force, file, snapshot } => import(&store, &file, &snapshot, force)?,
