@@ -130,8 +130,10 @@ def measure(cloison: Path, rootfs: Path, folder: Path, held: int, runs: int) -> 
         with answering([*runsc, "run", "--bundle", bundle, "base"]):
             record("runsc checkpoint, ms",
                    milliseconds(lambda: call(*runsc, "checkpoint", f"--image-path={folder}/image", "base")))
-        record("runsc restore, to the first answer, ms",
-               first_answer([*runsc, "restore", "--bundle", bundle, f"--image-path={image}", "clone"]))
+        # This release of runsc restores only into a container that has been created.
+        restore = '"$@" create --bundle "$0" clone && exec "$@" restore --bundle "$0" --image-path "$0/../image" clone'
+        record("runsc restore, to the first answer, ms", first_answer(["sh", "-c", restore, bundle, *runsc]))
+        call(*runsc, "delete", "--force", "clone")
         shutil.rmtree(image)
         os.sync()
     print(f"With {held} MiB held")
