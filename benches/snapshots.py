@@ -4,6 +4,7 @@
 Needs root, and runsc.
 """
 import argparse
+import ctypes
 import os
 import shutil
 import statistics
@@ -32,6 +33,7 @@ for line in sys.stdin:
 node.kill()
 """
 CLONES = 100
+LIBC, SYS_KCMP, KCMP_VM = ctypes.CDLL(None), 312, 1
 Words = list[str | Path]
 Guest = subprocess.Popen[bytes]
 
@@ -84,12 +86,20 @@ def stored_bytes(folder: Path) -> int:
     return int(subprocess.check_output(["du", "-s", "--block-size=1", folder]).split()[0])
 
 
+def family(pid: int) -> list[int]:
+    children = [child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
+    return [pid, *(member for child in children for member in family(int(child)))]
+
+
 def memory(pid: int) -> float:
     """The PSS and page tables of a process and its descendants, in MiB."""
-    lines = (Path(f"/proc/{pid}/smaps_rollup").read_text() + Path(f"/proc/{pid}/status").read_text()).splitlines()
-    own = sum(int(line.split()[1]) for line in lines if line.startswith(("Pss:", "VmPTE:"))) / 1024
-    children = [child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
-    return own + sum(memory(int(child)) for child in children)
+    # A guest's threads are host processes that share an address space, and each reports all of it.
+    spaces: list[int] = []
+    for member in family(pid):
+        if all(LIBC.syscall(SYS_KCMP, member, other, KCMP_VM, 0, 0) for other in spaces):
+            spaces.append(member)
+    text = "".join(Path(f"/proc/{it}/{name}").read_text() for it in spaces for name in ("smaps_rollup", "status"))
+    return sum(int(line.split()[1]) for line in text.splitlines() if line.startswith(("Pss:", "VmPTE:"))) / 1024
 
 
 def measure(cloison: Path, rootfs: Path, folder: Path, held: int, runs: int) -> None:
