@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from e2b import Sandbox
+from e2b import Sandbox  # type: ignore[import-not-found, unused-ignore]
 
 PARTS = ["latency", "docker", "idle", "churn"]
 AT_ONCE = 32
@@ -85,7 +85,8 @@ def serving(cloison: Path, archive: Path, image: str, most: int) -> Iterator[Ser
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as state:
         os.environ["XDG_DATA_HOME"] = folder
         call(cloison, "image", "load", "-i", archive)
-        words = [cloison, "--root", state, "serve", "--listen=127.0.0.1:0", f"--template={image}", f"--max-sandboxes={most}"]
+        flags = ["--listen=127.0.0.1:0", f"--template={image}", f"--max-sandboxes={most}"]
+        words = [str(cloison), "--root", state, "serve", *flags]
         with open(f"{folder}/log", "w") as log, subprocess.Popen(words, stdout=subprocess.PIPE, stderr=log, text=True) as server:
             assert server.stdout
             try:
