@@ -1,6 +1,7 @@
 //! The commands of README.md, as they stand there.
 
 use crate::harness::*;
+use crate::images::layout::Layer;
 use std::process::Command;
 
 const README: &str = include_str!("../../README.md");
@@ -55,11 +56,17 @@ seccomp_test!(the_commands_work, ignore = "needs pytest", |scene| {
     scene.host_shell("mkdir bundle; mv config.json root data bundle").output();
     scene.write("test_it.py", "def test_it(): pass");
     scene.write_program("agent", "#!/bin/sh\necho from the agent >work");
+    // With the image in the store, no registry is asked.
+    crate::serve::store_image(scene, [Layer::new().program("bin/python", "#!/bin/sh\necho image $*")]);
+    scene.run(&["image", "tag", "test", "python:3.12"]).output();
+    scene.write("Dockerfile", "FROM python:3.12\nRUN echo built >/file");
     let script = blocks("sh").nth(2).unwrap();
     let output = scene.host_shell(&script.replace("# then:", ";")).output();
-    for expected in ["1 passed", "+from the agent", "from the bundle"] {
+    for expected in ["1 passed", "+from the agent", "image -m pytest", "from the bundle"] {
         assert!(output.contains(expected), "{output}");
     }
+    assert_eq!(scene.run(&["do", "--image", "task", "cat", "/file"]).output(), "built");
+    scene.run(&["exec", "c", "true"]).output();
 });
 
 seccomp_test!(the_example_prints_what_is_shown, |scene| {
