@@ -165,9 +165,9 @@ seccomp_test!(a_rollback_restores_processes_files_and_the_review, |scene| {
 });
 
 seccomp_test!(a_rollback_that_fails_keeps_the_review, |scene| {
-    scene.make_directory("../shared");
-    scene.write("../shared/open", "");
-    let share = format!("{}/shared:/shared", scene.outside.display());
+    scene.make_directory("../data");
+    scene.write("../data/open", "");
+    let share = format!("{}/data:/shared", scene.outside.display());
     let mut client = Client::start(scene, &["--review", "--rw", &share]);
     client.run("exec 3</shared/open; sleep 1000 >/dev/null 2>&1 &");
     assert!(client.call("snapshot", json!({"name": "a"})).unwrap().contains("Writes to /shared"));
