@@ -28,9 +28,7 @@ fn copy_conformance_suite(scene: &Scene) {
 test!(the_conformance_suite, |scene| {
     copy_conformance_suite(scene);
     scene.build("conformance", "-static *.c -lm", &[&scene.workspace]);
-    // Two cases expect pages to stay resident, and a save moves them to the snapshot.
-    let script = "/in/conformance --expected-failures /in/expected-failures.txt \
-        -proc.reads_and_resident_pages -processes.a_parent_learns_how_much_memory || [ $? = 77 ]";
+    let script = "/in/conformance --expected-failures /in/expected-failures.txt || [ $? = 77 ]";
     check(scene, script, 60, |output| output.contains(" passed, 0 failed"));
 });
 

@@ -2,6 +2,7 @@
 
 use crate::config::ClockOffsets;
 use rustix::time::ClockId;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub fn host_time(id: ClockId) -> Duration {
@@ -14,13 +15,29 @@ pub fn file_time() -> abi::time::Timespec {
     host_time(ClockId::RealtimeCoarse).into()
 }
 
-/// In nanoseconds.
-pub fn offset_of(offsets: ClockOffsets, id: ClockId) -> i64 {
-    match id {
-        ClockId::Monotonic | ClockId::MonotonicCoarse => offsets.monotonic,
-        ClockId::MonotonicRaw => offsets.monotonic_raw,
-        ClockId::Boottime => offsets.boottime,
-        _ => 0,
+/// A kernel's `ClockOffsets`. They change only before any guest runs.
+#[derive(Default)]
+pub struct Offsets {
+    monotonic: AtomicI64,
+    monotonic_raw: AtomicI64,
+    boottime: AtomicI64,
+}
+
+impl Offsets {
+    pub fn set(&self, offsets: ClockOffsets) {
+        self.monotonic.store(offsets.monotonic, Relaxed);
+        self.monotonic_raw.store(offsets.monotonic_raw, Relaxed);
+        self.boottime.store(offsets.boottime, Relaxed);
+    }
+
+    /// In nanoseconds.
+    pub fn of(&self, id: ClockId) -> i64 {
+        match id {
+            ClockId::Monotonic | ClockId::MonotonicCoarse => self.monotonic.load(Relaxed),
+            ClockId::MonotonicRaw => self.monotonic_raw.load(Relaxed),
+            ClockId::Boottime => self.boottime.load(Relaxed),
+            _ => 0,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The restart block: the state that an interrupted syscall saves, so that its restart continues where it stopped.
 
-use crate::checkpoint::{Deserialize, Loader, Saver, Serialize, nanoseconds};
+use crate::checkpoint::{Deserialize, Epoch, Saver, Serialize, nanoseconds};
 use abi::errno::*;
 use platform::runtime::Instant;
 use platform::sync::Mutex;
@@ -52,9 +52,9 @@ impl RestartBlock {
         }
     }
 
-    pub fn restore(&self, record: RestartRecord, loader: &Loader) {
+    pub fn restore(&self, record: RestartRecord, epoch: Epoch) {
         let cpu = record.cpu_deadline.map(|due| Due::Cpu(Duration::from_nanos(due)));
-        let last = record.deadline.map(|due| Due::Monotonic(loader.instant(due))).or(cpu);
+        let last = record.deadline.map(|due| Due::Monotonic(epoch.instant(due))).or(cpu);
         *self.deadline.lock() = Deadline { last, is_kept: record.keeps_deadline };
         self.set_progress(record.progress as usize);
         self.set_messages(record.messages as usize);

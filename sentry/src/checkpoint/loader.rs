@@ -15,7 +15,19 @@ use std::sync::{Arc, Weak};
 const MAX_DEPTH: usize = 24;
 
 type Work = Box<dyn FnOnce(&mut Loader) -> Result<()> + Send>;
+type TimedWork = Box<dyn FnOnce(&mut Loader, Epoch) + Send>;
 pub type BeforeThaw = Box<dyn FnOnce() + Send>;
+
+/// The host's instant that stands for the moment of the save.
+#[derive(Clone, Copy)]
+pub struct Epoch(Instant);
+
+impl Epoch {
+    /// What `Saver::instant` saved.
+    pub fn instant(self, nanoseconds: i64) -> Instant {
+        Instant(shift(self.0.0, nanoseconds))
+    }
+}
 
 pub struct Loader {
     pub context: Context,
@@ -25,8 +37,8 @@ pub struct Loader {
     depth: usize,
     later: VecDeque<Work>,
     last: VecDeque<Work>,
+    timed: Vec<TimedWork>,
     before_thaw: Vec<BeforeThaw>,
-    now: Instant,
 }
 
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
@@ -57,18 +69,8 @@ impl Loader {
             let (number, record) = take_record(&mut rest).ok_or_else(|| damaged("its state is cut short"))?;
             check(records.insert(number, record).is_none(), "two records have one number")?;
         }
-        let (context, objects, later, last, before_thaw) = Default::default();
-        Ok(Self {
-            context,
-            records,
-            objects,
-            pages_files,
-            depth: 0,
-            later,
-            last,
-            before_thaw,
-            now: Instant::now(),
-        })
+        let (context, objects, later, last, timed, before_thaw) = Default::default();
+        Ok(Self { context, records, objects, pages_files, depth: 0, later, last, timed, before_thaw })
     }
 
     fn entry(&self, number: Ref) -> Result<(&'static str, &'static [u8])> {
@@ -136,9 +138,14 @@ impl Loader {
         self.later.push_back(Box::new(work));
     }
 
-    /// Runs `work` after all that `later` has been given, when every object is whole. It is for starting timers and watches.
+    /// Runs `work` after all that `later` has been given, when every object is whole. It is for starting watches.
     pub fn finally(&mut self, work: impl FnOnce(&mut Self) -> Result<()> + Send + 'static) {
         self.last.push_back(Box::new(work));
+    }
+
+    /// Runs `work` when guests' clocks start, so that the time that a restore takes is not taken off any timeout.
+    pub fn when_clocks_start(&mut self, work: impl FnOnce(&mut Self, Epoch) + Send + 'static) {
+        self.timed.push(Box::new(work));
     }
 
     /// Runs `work` just before guest code runs, by when an engine's hooks have set the container's network up.
@@ -146,22 +153,19 @@ impl Loader {
         self.before_thaw.push(Box::new(work));
     }
 
-    /// Returns what `before_thaw` has been given.
-    pub fn finish(&mut self) -> Result<Vec<BeforeThaw>> {
+    /// Runs what `later` and `finally` have been given.
+    pub fn finish(&mut self) -> Result<()> {
         while let Some(work) = self.later.pop_front().or_else(|| self.last.pop_front()) {
             work(self)?;
         }
-        Ok(std::mem::take(&mut self.before_thaw))
+        Ok(())
     }
 
-    /// Has the present stand for the moment of the save.
-    pub fn start_clock(&mut self) {
-        self.now = Instant::now();
-    }
-
-    /// What `Saver::instant` saved.
-    pub fn instant(&self, nanoseconds: i64) -> Instant {
-        Instant(shift(self.now.0, nanoseconds))
+    /// Has the present stand for the moment of the save. Returns what `before_thaw` has been given.
+    pub fn start_clocks(mut self) -> Vec<BeforeThaw> {
+        let epoch = Epoch(Instant::now());
+        std::mem::take(&mut self.timed).into_iter().for_each(|work| work(&mut self, epoch));
+        self.before_thaw
     }
 
     /// What `PagesWriter::record` saved. It checks that the file has so many bytes there.

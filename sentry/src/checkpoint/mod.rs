@@ -11,7 +11,7 @@ mod pages;
 mod saver;
 mod values;
 
-pub use loader::{BeforeThaw, Loader};
+pub use loader::{BeforeThaw, Epoch, Loader};
 pub use pages::{Pages, PagesFile, PagesRecord, PagesWriter, RestoredPagesFiles};
 pub use saver::Saver;
 pub use serde::{Deserialize, Serialize};

@@ -9,7 +9,7 @@ use super::task::{
 use super::time::TimerFd;
 use crate::auth::InitialUserNamespace;
 use crate::base::ObjectId;
-use crate::base::clock::{host_time, offset_of, shift};
+use crate::base::clock::{host_time, shift};
 use crate::caller::SignalTarget;
 use crate::checkpoint::*;
 use crate::config::ClockOffsets;
@@ -25,7 +25,7 @@ use platform::Thread;
 use rustix::time::ClockId;
 
 /// What guests' clocks showed, in nanoseconds.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ClocksRecord {
     monotonic: u64,
     monotonic_raw: u64,
@@ -34,7 +34,7 @@ pub struct ClocksRecord {
 
 impl ClocksRecord {
     pub fn new(kernel: &Kernel) -> Self {
-        let now = |id| nanoseconds(shift(host_time(id), offset_of(kernel.config.clock_offsets, id)));
+        let now = |id| nanoseconds(shift(host_time(id), kernel.clock_offsets.of(id)));
         Self {
             monotonic: now(ClockId::Monotonic),
             monotonic_raw: now(ClockId::MonotonicRaw),
@@ -93,7 +93,10 @@ impl Kernel {
             let fp_state = thread.fp_state().await.map_err(lost_thread(&task))?;
             thread.expect_long_wait();
             saver.context.state::<ParkedTasks>().0.insert(task.tid(), saved(fp_state));
-            saver.context.state::<Stubs>().0.insert(memory.id, thread.host_pid());
+            if saver.context.state::<Stubs>().0.insert(memory.id, thread.host_pid()).is_none() {
+                // This brings `hiwater_rss` up to date.
+                task.resident();
+            }
         }
         Ok(())
     }

@@ -1,14 +1,20 @@
 //! Guests' resident memory. The host does the paging, so the Sentry asks the supervisor for these figures.
+//!
+//! To the host, memory that a snapshot backs is a file's, and absent until it is touched. To the guest it stays resident
+//! and anonymous.
 
-use crate::config::{MemoryQuery, Resident, SmapsEntry};
+use crate::config::{MemoryQuery, Resident, SMAPS_FIELDS, SmapsEntry};
 use crate::fs::tmpfs::MemoryFile;
 use crate::kernel::prelude::*;
+use crate::mm::MemoryManager;
 use crate::vfs::Io;
 use abi::memory::PAGE_SIZE;
 use gofer_protocol::wire;
 use hashbrown::HashMap;
 use platform::runtime::Instant;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 #[derive(Default)]
@@ -16,6 +22,19 @@ pub struct MemoryStats {
     link: Mutex<Option<OwnedFd>>,
     /// The cached `Kernel::memory_use`, and when it expires.
     recent_use: Mutex<Option<([u64; 4], Instant)>>,
+    /// The last `SavedUse`, and the figures that it was measured for. It costs the host a walk of the page tables.
+    recent_saved: Mutex<Option<([u64; 4], SavedUse)>>,
+}
+
+/// Of the memory that a snapshot backs, the bytes that the host counts as absent, and as a file's.
+#[derive(Clone, Copy, Default)]
+struct SavedUse {
+    absent: u64,
+    file: u64,
+}
+
+fn is_saved(saved: &[Range<u64>], address: u64) -> bool {
+    saved.get(saved.partition_point(|it| it.end <= address)).is_some_and(|it| it.contains(&address))
 }
 
 impl MemoryStats {
@@ -30,11 +49,28 @@ impl MemoryStats {
     fn measure(&self, stubs: &[i32]) -> Vec<Resident> {
         self.ask(MemoryQuery::Totals(stubs.into()))
     }
+
+    fn saved_use(&self, stub: i32, host: Resident, saved: &[Range<u64>]) -> SavedUse {
+        let key = [stub as u64, host.total, host.shared, saved.iter().map(|it| it.end - it.start).sum()];
+        let recent = self.recent_saved.lock().filter(|(known, _)| *known == key);
+        let recent = recent.unwrap_or_else(|| {
+            let (entries, mut sum) =
+                (self.ask::<Vec<SmapsEntry>>(MemoryQuery::Vmas(stub)), SavedUse::default());
+            for (range, [rss, .., anonymous, _, _]) in
+                entries.into_iter().filter(|it| is_saved(saved, it.0.start))
+            {
+                sum.absent += (range.end - range.start).saturating_sub(rss << 10);
+                sum.file += rss.saturating_sub(anonymous) << 10;
+            }
+            (key, sum)
+        });
+        self.recent_saved.lock().insert(recent).1
+    }
 }
 
 impl Task {
     /// For each page, 1 if it is in memory. The caller must have bounded `range`. `ENOMEM` if it has a hole.
-    pub fn residence(&self, range: std::ops::Range<u64>) -> SysResult<Vec<u8>> {
+    pub fn residence(&self, range: Range<u64>) -> SysResult<Vec<u8>> {
         let memory =
             Some(self.memory()?).filter(|memory| memory.is_mapped(range.clone())).or_errno(ENOMEM)?;
         let mut pages = self.present_pages(range.clone()).or_errno(EAGAIN)?;
@@ -62,23 +98,33 @@ impl Task {
         Ok(pages)
     }
 
-    pub fn present_pages(&self, range: std::ops::Range<u64>) -> Option<Vec<u8>> {
+    pub fn present_pages(&self, range: Range<u64>) -> Option<Vec<u8>> {
         let (stub, count) =
             (self.thread().ok()?.host_pid(), (range.end - range.start) / abi::memory::PAGE_SIZE);
-        let pages: Vec<u8> =
+        let mut pages: Vec<u8> =
             self.kernel.memory_stats.ask(MemoryQuery::Pages { stub, start: range.start, count });
+        let index = |address: u64| ((address - range.start) / PAGE_SIZE) as usize;
+        for part in self.memory().ok()?.saved_within(range.clone()) {
+            pages.get_mut(index(part.start)..index(part.end))?.fill(1);
+        }
         (pages.len() as u64 == count).then_some(pages)
     }
 
     pub fn smaps(&self) -> Vec<SmapsEntry> {
-        self.thread()
-            .map(|thread| self.kernel.memory_stats.ask(MemoryQuery::Vmas(thread.host_pid())))
-            .unwrap_or_default()
+        let (Ok(thread), Ok(memory)) = (self.thread(), self.memory()) else { return Vec::new() };
+        let mut entries: Vec<SmapsEntry> = self.kernel.memory_stats.ask(MemoryQuery::Vmas(thread.host_pid()));
+        let saved = self.kernel.saved_memory(&memory);
+        for (range, figures) in entries.iter_mut().filter(|it| is_saved(&saved, it.0.start)) {
+            let is_whole =
+                |name| matches!(name, "Rss:" | "Pss:" | "Private_Dirty:" | "Referenced:" | "Anonymous:");
+            *figures =
+                SMAPS_FIELDS.map(|name| if is_whole(name) { (range.end - range.start) >> 10 } else { 0 });
+        }
+        entries
     }
 
     pub fn resident(&self) -> Resident {
-        let stub = self.with_space(|thread, _| thread.host_pid());
-        stub.and_then(|stub| self.kernel.memory_stats.measure(&[stub]).pop()).unwrap_or_default()
+        self.kernel.measure_threads([self]).pop().unwrap_or_default()
     }
 }
 
@@ -88,10 +134,24 @@ impl Kernel {
         *self.memory_stats.link.lock() = Some(link);
     }
 
-    pub(crate) fn measure_threads(&self, tasks: &[Arc<Task>]) -> Vec<Resident> {
-        self.memory_stats.measure(
-            &tasks.iter().filter_map(|task| Some(task.thread().ok()?.host_pid())).collect::<Vec<_>>(),
-        )
+    fn saved_memory(&self, memory: &MemoryManager) -> Vec<Range<u64>> {
+        let has_saved = !self.pages_files.lock().is_empty();
+        if has_saved { memory.saved_within(0..platform::GUEST_TOP) } else { Vec::new() }
+    }
+
+    /// The tasks must have one address space.
+    pub(crate) fn measure_threads<'a>(&self, tasks: impl IntoIterator<Item = &'a Task>) -> Vec<Resident> {
+        let space = |task: &Task| task.thread().ok().map(|it| it.host_pid()).zip(task.memory().ok());
+        let (stubs, spaces): (Vec<_>, Vec<_>) = tasks.into_iter().filter_map(space).unzip();
+        let threads = self.memory_stats.measure(&stubs);
+        let Some((&host, memory)) = threads.first().zip(spaces.first()) else { return threads };
+        let saved = Some(self.saved_memory(memory)).filter(|saved| !saved.is_empty());
+        let SavedUse { absent, file } =
+            saved.map(|saved| self.memory_stats.saved_use(stubs[0], host, &saved)).unwrap_or_default();
+        let (total, shared) = (host.total + absent, host.shared.saturating_sub(file));
+        let peak = host.peak.max(total);
+        let peak = memory.hiwater_rss.fetch_max(peak, Relaxed).max(peak);
+        threads.into_iter().map(|thread| Resident { total, shared, peak, ..thread }).collect()
     }
 
     /// The sandbox's memory in bytes: all of it, guests' private pages, what the Sentry holds, and the rest.

@@ -38,6 +38,7 @@ pub const VERSION: &str = concat!("#1 SMP cloison ", env!("CARGO_PKG_VERSION"));
 pub struct Kernel {
     pub platform: &'static Platform,
     pub config: KernelConfig,
+    clock_offsets: crate::base::clock::Offsets,
     pub listeners: Listeners,
     pub resource_limits: Mutex<ResourceLimits>,
     /// What the Sentry may hold on guests' behalf: tmpfs data, pipe and socket buffers.
@@ -80,6 +81,7 @@ impl Kernel {
         let sockets = crate::net::Stack::new(&budget);
         let kernel = Box::leak(Box::new(Self {
             platform,
+            clock_offsets: Default::default(),
             listeners: Listeners::default(),
             resource_limits: Mutex::default(),
             aio_events: Budget::new(crate::fd::aio::MAX_EVENTS),
@@ -105,7 +107,7 @@ impl Kernel {
             config,
         }));
         kernel.fit_to_memory();
-        kernel.publish_clock_offsets();
+        kernel.set_clock_offsets(kernel.config.clock_offsets);
         kernel
     }
 

@@ -48,6 +48,8 @@ pub struct MemoryRecord {
     dumpable: bool,
     membarrier: u32,
     locks_future: bool,
+    #[serde(default)]
+    hiwater_rss: u64,
     code: Range<u64>,
     data: Range<u64>,
     heap: Range<u64>,
@@ -239,6 +241,7 @@ impl Save for MemoryManager {
             dumpable: self.dumpable.load(Relaxed),
             membarrier: self.barriers.load(Relaxed),
             locks_future: self.state.read().locks_new_vmas,
+            hiwater_rss: self.hiwater_rss.load(Relaxed),
             code: layout.code,
             data: layout.data,
             heap: layout.heap,
@@ -303,6 +306,7 @@ impl Save for MemoryManager {
         let (memory, calls) = builder.finish(&*task, loader.object(record.executable)?);
         memory.dumpable.store(record.dumpable, Relaxed);
         memory.barriers.store(record.membarrier, Relaxed);
+        memory.hiwater_rss.store(record.hiwater_rss, Relaxed);
         let mut state = memory.state.write();
         (state.locks_new_vmas, *state.quota.get_mut()) = (record.locks_future, quota);
         drop(state);

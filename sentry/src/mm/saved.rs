@@ -109,6 +109,12 @@ pub(super) async fn overwrite(
 }
 
 impl MemoryManager {
+    /// The parts of `range` that a snapshot's pages back, lowest first.
+    pub fn saved_within(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let is_saved = |vma: &Vma| vma.part.as_ref().is_some_and(|part| part.saved.is_some());
+        self.state.read().map.within(range).filter(|(_, vma)| is_saved(vma)).map(|(part, _)| part).collect()
+    }
+
     /// `MADV_DONTNEED` or `MADV_FREE`. `thread` must be in this address space, and nothing else may change its map.
     pub(super) async fn discard(
         &self,

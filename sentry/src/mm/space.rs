@@ -10,7 +10,7 @@ use crate::vfs::File;
 use abi::memory::Protection;
 use platform::{InjectedCall, Mapping, Thread};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 pub struct MemoryManager {
     pub id: ObjectId,
@@ -24,6 +24,8 @@ pub struct MemoryManager {
     /// The commands of membarrier(2) that it has registered for.
     pub barriers: AtomicU32,
     pub executable: Arc<File>,
+    /// Unlike the host's figure, it counts a snapshot's pages and outlasts a restore.
+    pub hiwater_rss: AtomicU64,
 }
 
 /// A task's counted reference to its address space, as in Linux's `mm_users`. An observer, such as a reader of /proc,
@@ -146,6 +148,7 @@ impl MemoryManager {
             state: state.into(),
             dumpable: dumpable.into(),
             barriers: 0.into(),
+            hiwater_rss: 0.into(),
             executable,
         })
     }

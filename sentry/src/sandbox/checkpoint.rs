@@ -104,7 +104,7 @@ impl Sandbox {
     /// reach. It gives the first process if there is one and it was given streams. The sandbox is frozen until `thaw`.
     pub async fn restore(
         platform: &'static Platform,
-        mut config: KernelConfig,
+        config: KernelConfig,
         gofer: gofer_protocol::Client,
         image: Option<(ImageFiles, DiskFiles)>,
         Restore { files, limits, network, streams }: Restore,
@@ -120,13 +120,13 @@ impl Sandbox {
                     "a stopped thread of the snapshot needs the host kernel that it was saved on".into(),
                 ));
             }
-            config.clock_offsets = record.clocks.offsets();
-            loader.start_clock();
-            let sandbox = Self::new(platform, config, gofer);
+            let (sandbox, clocks) = (Self::new(platform, config, gofer), record.clocks);
             sandbox.set_resource_limits(limits);
             network.into_iter().for_each(|link| sandbox.attach_network(link));
             let first = sandbox.restore_records(record, image, streams, &mut loader)?;
             let tasks = sandbox.kernel.make_threads(&mut loader).await?;
+            sandbox.kernel.set_clock_offsets(clocks.offsets());
+            *sandbox.kernel.before_thaw.lock() = loader.start_clocks();
             tasks.into_iter().for_each(|(task, state)| crate::syscalls::resume(task, state));
             sandbox.kernel.freezer.wait_until_parked(Instant::after(FREEZE_TIMEOUT)).await;
             Ok((sandbox, first))
@@ -159,8 +159,7 @@ impl Sandbox {
         let first = first.transpose()?.filter(|_| has_streams);
         loader.object::<crate::kernel::namespace::NsProxy>(record.nsproxy)?;
         record.held.into_iter().try_for_each(|held| self.held.restore(held, loader))?;
-        let before_thaw = loader.finish()?;
-        *kernel.before_thaw.lock() = before_thaw;
+        loader.finish()?;
         mounts::mount_new(&task, loader.context.state()).map_err(Error).map(|()| first)
     }
 }

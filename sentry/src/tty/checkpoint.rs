@@ -200,10 +200,13 @@ impl Save for Terminal {
             *terminal.control.lock() = Some(Control { foreground, has_hung_up });
         }
         let this = terminal.clone();
-        loader.finally(move |loader| {
-            let timer = |(available, due)| ReadTimer::new(&this, available as usize, loader.instant(due));
+        loader.when_clocks_start(move |_, epoch| {
+            let timer = |(available, due)| ReadTimer::new(&this, available as usize, epoch.instant(due));
             let timer = record.read_timer.map(timer);
             this.state.lock().read_timer = timer;
+        });
+        let this = terminal.clone();
+        loader.finally(move |loader| {
             // Whoever started a process on it has gone.
             if let Some(master) = this.take_master(loader) {
                 this.end_input();

@@ -74,13 +74,17 @@ impl Leases {
         Some(LeaseRecord { is_exclusive: *kind == LockKind::Exclusive, breaking })
     }
 
-    pub(super) fn restore(&self, file: &File, record: LeaseRecord, loader: &Loader) {
+    pub(super) fn restore(&'static self, file: &File, record: LeaseRecord, loader: &mut Loader) {
         let kind = if record.is_exclusive { LockKind::Exclusive } else { LockKind::Shared };
-        let breaking = record
-            .breaking
-            .map(|(may_read, due)| (may_read.then_some(LockKind::Shared), loader.instant(due)));
-        let lease = Lease { inode: file.location.inode().id(), owner: file.owner().clone(), kind, breaking };
+        let (inode, owner) = (file.location.inode().id(), file.owner().clone());
+        let lease = Lease { inode, owner: owner.clone(), kind, breaking: None };
         self.change(|all| all.push(lease));
+        let Some((may_read, due)) = record.breaking else { return };
+        loader.when_clocks_start(move |_, epoch| {
+            for lease in self.all.lock().iter_mut().filter(|lease| Arc::ptr_eq(&lease.owner, &owner)) {
+                lease.breaking = Some((may_read.then_some(LockKind::Shared), epoch.instant(due)));
+            }
+        });
     }
 
     /// `F_GETLEASE`

@@ -41,6 +41,28 @@ def status_of_child(body):
     return os.waitpid(pid, 0)[1]
 
 
+def figures(name, *keys):
+    lines = [line.split() for line in open(f"/proc/self/{name}")]
+    return [next(int(words[1]) for words in lines if words[0] == key) for key in keys]
+
+
+@check_in_child
+def memory_stays_resident():
+    pages, peak = 2048, mapped(8192)
+    put(peak, b"p" * 8192), on_pages("munmap", peak, 8192)
+    put(address := mapped(pages), b"r" * pages)
+    look = lambda: figures("status", "VmRSS:", "RssAnon:", "VmHWM:") + figures("smaps_rollup", "Anonymous:")
+    before = look()
+    yield
+    on_pages("mincore", address, pages, present := ctypes.create_string_buffer(pages))
+    same(present.raw, b"\1" * pages)
+    for touch in lambda: None, lambda: letters(address, pages // 8), lambda: put(address, b"w" * pages):
+        touch()
+        # Of the pages of files, a restored process has only those that it has touched since.
+        resident, *anonymous = [now - then for then, now in zip(before, look())]
+        assert -8192 < resident < 6144 and all(abs(change) < 4096 for change in anonymous), (resident, anonymous)
+
+
 def maps_line(address):
     return next(line.split()[:2] for line in open("/proc/self/maps") if line.startswith(f"{address:x}-"))
 

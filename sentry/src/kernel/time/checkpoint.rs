@@ -81,13 +81,12 @@ impl IntervalTimer {
         loader: &mut Loader,
     ) {
         let timer = self.clone();
-        loader.finally(move |_| {
+        loader.when_clocks_start(move |_, _| {
             let now = || timer.clock.now().unwrap_or_default();
             let due =
                 due.map(|due| saved_at.map_or(due, |then| now().saturating_add(due.saturating_sub(then))));
             *timer.state.lock() = State { due, interval, is_absolute: saved_at.is_none(), wake_up: None };
             timer.process_expirations();
-            Ok(())
         });
     }
 }

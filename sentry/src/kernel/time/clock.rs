@@ -1,7 +1,7 @@
 //! The clocks that guests can name.
 
 use crate::base::WaitError;
-use crate::base::clock::{host_time, offset_of, shift};
+use crate::base::clock::{Offsets, host_time, shift};
 use crate::kernel::prelude::*;
 use crate::kernel::task::Process;
 use abi::raw::general as raw;
@@ -16,8 +16,8 @@ const WALL_POLL: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub enum Clock {
-    /// A host clock, and the sandbox's offset from it in nanoseconds.
-    Host(ClockId, i64),
+    /// A host clock, and the sandbox's offsets if it has one from it.
+    Host(ClockId, Option<&'static Offsets>),
     Process {
         process: Weak<Process>,
         user_only: bool,
@@ -29,18 +29,18 @@ pub enum Clock {
 }
 
 impl Clock {
-    pub const REALTIME: Self = Self::Host(ClockId::Realtime, 0);
+    pub const REALTIME: Self = Self::Host(ClockId::Realtime, None);
 
-    pub fn monotonic(kernel: &Kernel) -> Self {
+    pub fn monotonic(kernel: &'static Kernel) -> Self {
         Self::of_host(kernel, ClockId::Monotonic)
     }
 
-    pub(super) fn of_host(kernel: &Kernel, id: ClockId) -> Self {
-        Self::Host(id, offset_of(kernel.config.clock_offsets, id))
+    pub(super) fn of_host(kernel: &'static Kernel, id: ClockId) -> Self {
+        Self::Host(id, Some(&kernel.clock_offsets))
     }
 
     pub fn without_offset(self) -> Self {
-        if let Self::Host(id, _) = self { Self::Host(id, 0) } else { self }
+        if let Self::Host(id, _) = self { Self::Host(id, None) } else { self }
     }
 
     pub fn from_id(task: &Task, id: i32) -> SysResult<Self> {
@@ -84,7 +84,7 @@ impl Clock {
     /// `EINVAL` for the clock of a task that is gone.
     pub fn now(&self) -> SysResult<Duration> {
         Ok(match self {
-            Self::Host(id, offset) => shift(host_time(*id), *offset),
+            Self::Host(id, offsets) => shift(host_time(*id), offsets.map_or(0, |it| it.of(*id))),
             Self::Process { process, user_only: true } => {
                 process.upgrade().or_errno(EINVAL)?.usage().cpu.user
             }
@@ -121,7 +121,9 @@ impl Clock {
     /// The monotonic instant at which a host clock will show `time`, unless it is set meanwhile.
     pub fn instant_of(&self, time: Duration) -> Instant {
         match self {
-            Self::Host(ClockId::Monotonic, offset) => Instant(shift(time, offset.saturating_neg())),
+            Self::Host(id @ ClockId::Monotonic, Some(offsets)) => {
+                Instant(shift(time, offsets.of(*id).saturating_neg()))
+            }
             _ => Instant::after(time.saturating_sub(self.now().unwrap_or_default())),
         }
     }

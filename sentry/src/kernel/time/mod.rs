@@ -20,19 +20,23 @@ use std::time::Duration;
 
 impl Kernel {
     /// The time since boot, as /proc/uptime and sysinfo(2) give it.
-    pub fn uptime(&self) -> Duration {
+    pub fn uptime(&'static self) -> Duration {
         Clock::of_host(self, ClockId::Boottime).now().unwrap_or_default()
     }
 
     /// The clock of `Task::start_time`.
     pub(super) fn start_time(&self) -> Duration {
-        crate::base::clock::shift(platform::runtime::Instant::now().0, self.config.clock_offsets.boottime)
+        crate::base::clock::shift(
+            platform::runtime::Instant::now().0,
+            self.clock_offsets.of(ClockId::Boottime),
+        )
     }
 
-    /// Gives the clock offsets to the vDSO.
-    pub(super) fn publish_clock_offsets(&self) {
+    /// No guest may have run yet.
+    pub fn set_clock_offsets(&self, offsets: crate::config::ClockOffsets) {
+        self.clock_offsets.set(offsets);
         for id in [ClockId::Monotonic, ClockId::MonotonicRaw, ClockId::MonotonicCoarse, ClockId::Boottime] {
-            self.platform.set_clock_offset(id, crate::base::clock::offset_of(self.config.clock_offsets, id));
+            self.platform.set_clock_offset(id, self.clock_offsets.of(id));
         }
     }
 }

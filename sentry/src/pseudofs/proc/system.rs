@@ -67,7 +67,7 @@ pub fn paging(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
 }
 
 /// The user, system and idle time of all the sandbox's CPUs together, and the uptime.
-fn times(kernel: &Kernel) -> ([Duration; 3], Duration) {
+fn times(kernel: &'static Kernel) -> ([Duration; 3], Duration) {
     let (used, age) = (kernel.tasks.lock().cpu_time(), kernel.uptime());
     ([used.user, used.system, (age * cpu_count() as u32).saturating_sub(used.total())], age)
 }

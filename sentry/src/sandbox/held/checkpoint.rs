@@ -47,9 +47,11 @@ impl Table {
         let held = Held::new(loader.object(record.process)?, record.label, record.has_terminal, ends, charge);
         held.is_killed.store(record.is_killed, SeqCst);
         held.has_timed_out.store(record.has_timed_out, SeqCst);
-        let deadline = record.deadline.map(|due| loader.instant(due));
-        // Until then the other ends of its pipes may not be open yet.
-        loader.before_thaw(move || self.add(Arc::new(held), deadline));
+        loader.when_clocks_start(move |loader, epoch| {
+            let deadline = record.deadline.map(|due| epoch.instant(due));
+            // Until then the other ends of its pipes may not be open yet.
+            loader.before_thaw(move || self.add(Arc::new(held), deadline));
+        });
         Ok(())
     }
 }

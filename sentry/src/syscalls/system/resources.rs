@@ -44,7 +44,7 @@ pub fn prlimit64(
 pub fn getrusage(task: &Task, who: i32, out: UserPtr<Rusage>) -> SysResult<()> {
     let usage = match (who, who as u32) {
         (_, RUSAGE_SELF) => {
-            let measured = task.kernel.measure_threads(&task.process.threads());
+            let measured = task.kernel.measure_threads(task.process.threads().iter().map(Arc::as_ref));
             measured.into_iter().fold(task.process.usage(), |sum, thread| sum + thread.into())
         }
         (_, RUSAGE_THREAD) => task.usage() + task.resident().into(),

@@ -177,7 +177,8 @@ impl Task {
         registers.rflags =
             registers.rflags & (flags::RESTORABLE | flags::ID) | flags::FIXED | flags::INTERRUPT;
         *self.context.lock() = platform::Context { registers, fs_base, gs_base };
-        self.restart_block.restore(record.restart, loader);
+        let task = self.clone();
+        loader.when_clocks_start(move |_, epoch| task.restart_block.restore(record.restart, epoch));
         if record.is_trace_stopped {
             self.set_task_state(TaskState::Traced);
         }
