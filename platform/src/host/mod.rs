@@ -48,6 +48,13 @@ pub fn flush(file: impl std::os::fd::AsFd) -> SysResult<()> {
     check(unsafe { libc::close(copy.into_raw_fd()) }).map(drop)
 }
 
+/// Has the host begin to write a file's dirty pages to its disk. Any error is left for `fsync` to report.
+pub fn start_writeback(file: impl std::os::fd::AsFd) {
+    use std::os::fd::AsRawFd;
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::sync_file_range(file.as_fd().as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 /// The result of a libc call that sets `errno`.
 fn check(result: impl Into<i64>) -> SysResult<i64> {
     match result.into() {

@@ -107,7 +107,8 @@ impl Job {
         } else {
             self.create(|directory| directory.create_pages(self.number))?
         };
-        Ok((snapshot::reopen(&state)?, SaveFiles { state, pages, limit: self.limit }))
+        let will_be_synced = matches!(self.destination, Destination::Named(_));
+        Ok((snapshot::reopen(&state)?, SaveFiles { state, pages, limit: self.limit, will_be_synced }))
     }
 
     /// All that needs the sandbox frozen. It gives the state and the review.

@@ -6,12 +6,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::JoinHandle;
 
 /// A whole number of pages, and small enough to stay in the processor's cache.
 pub const BUFFER_SIZE: usize = 512 << 10;
 const BUFFERS: usize = 4;
+/// The disk is given work once in so many buffers.
+const BUFFERS_PER_WRITEBACK: usize = 16;
 /// What the buffers and the rest of a save may take.
 const OWN_MEMORY: u64 = 8 << 20;
 
@@ -36,17 +38,32 @@ pub struct Output {
     thread: JoinHandle<u32>,
 }
 
+/// Starts a thread that begins write-back each time that it is told to. It may wait for the disk, which the frozen
+/// sandbox must not.
+fn write_back(file: &File) -> io::Result<SyncSender<()>> {
+    let ((sender, requests), file) = (mpsc::sync_channel(1), file.try_clone()?);
+    std::thread::Builder::new()
+        .spawn(move || requests.iter().for_each(|()| platform::host::start_writeback(&file)))?;
+    Ok(sender)
+}
+
 impl Output {
-    pub fn new(file: File, mut limit: Limit) -> Result<Self> {
+    /// A file that `will_be_synced` goes to the disk while it is being written.
+    pub fn new(file: File, mut limit: Limit, will_be_synced: bool) -> Result<Self> {
         let is_in_memory = rustix::fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC;
         limit.free_memory = limit.free_memory.filter(|_| is_in_memory);
         let ((full, to_write), (done, empty)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
         let mut writer = file.try_clone()?;
+        let writeback =
+            will_be_synced.then(|| write_back(&file)).transpose().context("cannot start a thread")?;
         let write_all = move || {
             let mut crc = crc32fast::Hasher::new();
-            for buffer in to_write {
+            for (count, buffer) in (1..).zip(to_write) {
                 crc.update(&buffer);
                 let _ = done.send(writer.write_all(&buffer).map(|()| buffer));
+                if let Some(writeback) = writeback.as_ref().filter(|_| count % BUFFERS_PER_WRITEBACK == 0) {
+                    let _ = writeback.try_send(());
+                }
             }
             crc.finalize()
         };

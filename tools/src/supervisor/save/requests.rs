@@ -23,6 +23,7 @@ pub struct SaveFiles {
     pub state: File,
     pub pages: File,
     pub limit: Limit,
+    pub will_be_synced: bool,
 }
 
 /// Neither file has been synced.
@@ -48,9 +49,9 @@ struct Save {
 pub fn serve(
     socket: OwnedFd,
     sentry: Pid,
-    SaveFiles { state, pages, limit }: SaveFiles,
+    SaveFiles { state, pages, limit, will_be_synced }: SaveFiles,
 ) -> Option<Result<Saved>> {
-    let mut save = Output::new(pages, limit).map(|pages| Save {
+    let mut save = Output::new(pages, limit, will_be_synced).map(|pages| Save {
         state,
         state_crc: Default::default(),
         state_size: 0,
