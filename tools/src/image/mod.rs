@@ -37,8 +37,9 @@ mod get;
 
 pub use digest::{Digest, Hashing};
 pub use get::Pull;
+pub use manifest::Descriptor;
 
 pub use reference::{Reference, Version, is_file};
-pub use registry::push;
+pub use registry::{Artifact, Artifacts, push};
 pub use save::save;
 pub use store::{Image, Listed, Prune, Removed, Store};

@@ -23,11 +23,23 @@ pub mod state;
 /// The operator's policy, which no request can raise.
 pub mod ceiling;
 
+/// Signed URLs.
+mod signature;
+
+/// The other replicas: where they are, and how to ask them.
+pub mod peers;
+
+/// What replicas keep in the registry.
+pub mod registry;
+
 /// What the operator has chosen.
 pub mod settings;
 
 /// A running sandbox, as the services below see it.
 pub mod sandbox;
+
+/// What every proxy does to a request and its reply.
+mod relay;
 
 /// The proxy to guests' ports.
 pub mod ports;
@@ -68,6 +80,9 @@ mod api;
 /// Which sandbox a request is for.
 mod target;
 
+/// The server as one of several replicas.
+mod replicas;
+
 /// Decides who answers a request, and checks its credentials.
 mod router;
 
@@ -75,7 +90,7 @@ mod router;
 mod listener;
 
 pub use error::{Error, Result, blocking};
-pub use listener::{load_tls, run};
+pub use listener::{Listeners, load_tls, run};
 pub use sandbox::{Defaults, Ingress, Sandbox};
 pub use server::Server;
 pub use settings::Settings;

@@ -1,10 +1,10 @@
 //! The proxy to guests' ports. Each request has a connection of its own, so an idle sandbox holds none.
 
+use super::relay::Relay;
 use super::{Error, Result, Sandbox, blocking};
-use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
-use axum::http::{StatusCode, Version};
+use axum::http::StatusCode;
+use axum::http::header::{self, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
@@ -15,18 +15,6 @@ use rustls::{DigitallySignedStruct, SignatureScheme};
 use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
-
-/// They are about one connection, as are those that `Connection` names.
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-];
 
 /// A connection to a guest's TCP port, whichever address the guest listens on.
 pub async fn connect(sandbox: &Sandbox, port: u16) -> Result<UnixStream> {
@@ -56,9 +44,7 @@ pub async fn proxy(sandbox: Arc<Sandbox>, port: u16, request: Request) -> Respon
 
 async fn forward(sandbox: &Sandbox, port: u16, mut request: Request) -> Result<Response> {
     let ingress = &sandbox.ingress;
-    let path = request.uri().path_and_query().cloned().ok_or_else(|| Error::not_implemented("CONNECT"))?;
-    (*request.uri_mut(), *request.version_mut()) = (path.into(), Version::HTTP_11);
-    let upgrade = remove_hop_by_hop(request.headers_mut()).then(|| hyper::upgrade::on(&mut request));
+    let relay = Relay::begin(&mut request)?;
     if let Some(mask) = &ingress.mask_request_host {
         let host = HeaderValue::try_from(mask.replace("${PORT}", &port.to_string()));
         let host = host.map_err(|_| Error::bad_request("maskRequestHost is not a valid host"))?;
@@ -74,19 +60,8 @@ async fn forward(sandbox: &Sandbox, port: u16, mut request: Request) -> Result<R
     let failed = |cause: &str| {
         Error::new(StatusCode::BAD_GATEWAY, format!("port {port} gave no valid reply: {cause}"))
     };
-    let mut response = response.map_err(|error| failed(&format!("{error:#}")))?;
-    remove_hop_by_hop(response.headers_mut());
-    *response.version_mut() = Version::HTTP_11;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let (outer, inner) =
-            (upgrade.ok_or_else(|| failed("no upgrade was asked for"))?, hyper::upgrade::on(&mut response));
-        tokio::spawn(async move {
-            let Ok((outer, inner)) = tokio::try_join!(outer, inner) else { return };
-            // Either side learns of a failure as its connection closes.
-            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outer), &mut TokioIo::new(inner)).await;
-        });
-    }
-    Ok(response.map(Body::new))
+    let response = response.map_err(|error| failed(&format!("{error:#}")))?;
+    relay.finish(response).ok_or_else(|| failed("no upgrade was asked for"))
 }
 
 async fn exchange(
@@ -98,23 +73,6 @@ async fn exchange(
     let (mut sender, connection) = builder.title_case_headers(true).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender.send_request(request).await?)
-}
-
-/// It keeps an upgrade, and returns whether there is one.
-fn remove_hop_by_hop(headers: &mut HeaderMap) -> bool {
-    let values = headers.get_all(header::CONNECTION).into_iter().filter_map(|value| value.to_str().ok());
-    let named = values.flat_map(|value| value.split(',')).filter_map(|name| name.trim().parse().ok());
-    let named: Vec<HeaderName> = named.collect();
-    let upgrade = headers.get(header::UPGRADE).filter(|_| named.contains(&header::UPGRADE)).cloned();
-    // A length beside a transfer coding is not that of the body.
-    let length = headers.contains_key(header::TRANSFER_ENCODING).then_some(header::CONTENT_LENGTH);
-    for name in named.into_iter().chain(length).chain(HOP_BY_HOP.map(HeaderName::from_static)) {
-        headers.remove(name);
-    }
-    let Some(protocol) = upgrade else { return false };
-    headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-    headers.insert(header::UPGRADE, protocol);
-    true
 }
 
 async fn start_tls(stream: UnixStream) -> anyhow::Result<tokio_rustls::client::TlsStream<UnixStream>> {

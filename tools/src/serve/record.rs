@@ -4,6 +4,7 @@ use super::ceiling::{Ceiling, Size};
 use super::network::Network;
 use super::templates::Source;
 use super::{Defaults, tokens};
+use crate::image::Digest;
 use crate::policy::values::Name;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -25,6 +26,12 @@ pub struct Record {
     pub reboots: bool,
     /// The image of its files that the last such resume made.
     pub own_image: Option<Source>,
+    /// The manifest by which the registry has it, while a replica's sandbox is paused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact: Option<Digest>,
+    /// Its replica has paused it in order to stop, and it was to run until then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evicted_until: Option<SystemTime>,
     pub options: Options,
 }
 
@@ -69,13 +76,15 @@ impl Record {
             end_at: now(),
             reboots: false,
             own_image: None,
+            artifact: None,
+            evicted_until: None,
             options,
         }
     }
 
     pub fn begin_run(&mut self, timeout: Duration) {
         (self.started_at, self.reboots) = (now(), !self.options.auto_pause_memory);
-        self.end_at = self.started_at + timeout;
+        (self.end_at, self.evicted_until) = (self.started_at + timeout, None);
     }
 
     pub fn time_left(&self) -> Duration {
@@ -97,6 +106,14 @@ impl Record {
 
     /// When it is deleted, if it is paused.
     pub fn expires_at(&self, ceiling: &Ceiling) -> Option<SystemTime> {
-        self.end_at.checked_add(self.retention(ceiling)?)
+        match self.evicted_until {
+            Some(deadline) if !self.options.auto_pause => Some(deadline),
+            deadline => deadline.unwrap_or(self.end_at).checked_add(self.retention(ceiling)?),
+        }
+    }
+
+    /// What is left of a run that no client has paused. Any request resumes it for so long.
+    pub fn time_left_after_eviction(&self) -> Option<Duration> {
+        self.evicted_until?.duration_since(now()).ok()
     }
 }

@@ -3,7 +3,9 @@
 use super::ceiling::Size;
 use super::lifecycle::Lifecycle;
 use super::record::Record;
-use super::target::{ID_HEADER, PORT_HEADER, Target, text};
+use super::replicas::{Forwarded, Replicas};
+use super::signature::Signature;
+use super::target::{ID_HEADER, KEY_HEADER, PORT_HEADER, Target, has_key, text};
 use super::{
     Error, Result, Sandbox, Server, api, blocking, envd, interpreter, logging, ports, templates, tokens,
 };
@@ -12,35 +14,41 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use futures_util::FutureExt;
 use serde_json::json;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tokio::sync::watch;
 use tower::ServiceExt;
 
-const KEY_HEADER: &str = "x-api-key";
 const ACCESS_HEADER: &str = "x-access-token";
 const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
 
-const MAX_CONTROL_BODY: usize = 1 << 20;
 /// The least that a sandbox runs for when traffic has resumed it.
 const RESUMED_TIMEOUT: Duration = Duration::from_secs(300);
+const FINISH_TIMEOUT: Duration = Duration::from_secs(10);
+const WRITE_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub struct Router {
     server: Arc<Server>,
     control: axum::Router,
+    /// It has a receiver for each request whose reply has not begun.
+    open: watch::Sender<()>,
+    /// Without them, every request is answered here.
+    replicas: Option<Arc<Replicas>>,
 }
 
 async fn check_key(State(server): State<Arc<Server>>, request: Request, next: Next) -> Result<Response> {
-    // Prometheus sends it as a bearer token.
-    let bearer = text(request.headers(), "authorization").strip_prefix("Bearer ").unwrap_or_default();
-    match [text(request.headers(), KEY_HEADER), bearer]
-        .iter()
-        .any(|it| tokens::is_equal(it, &server.settings.key))
-    {
+    match has_key(request.headers(), &server.settings.key) {
         true => Ok(next.run(request).await),
         false => Err(Error::unauthorized("the API key is missing or wrong")),
     }
+}
+
+/// A load balancer sends a replica that is stopping no more requests.
+async fn health(State(server): State<Arc<Server>>) -> StatusCode {
+    if server.sandboxes.is_stopping() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::NO_CONTENT }
 }
 
 /// The SDKs would take a 404 to mean that what they have named does not exist.
@@ -56,7 +64,7 @@ async fn as_json(response: Response) -> Response {
     {
         return response;
     }
-    let message = axum::body::to_bytes(response.into_body(), MAX_CONTROL_BODY).await.unwrap_or_default();
+    let message = axum::body::to_bytes(response.into_body(), api::MAX_BODY).await.unwrap_or_default();
     Error::new(status, String::from_utf8_lossy(&message)).into_response()
 }
 
@@ -65,18 +73,38 @@ impl Router {
         let control = (api::routes().merge(templates::routes()))
             .fallback(unknown)
             .method_not_allowed_fallback(unknown)
-            .layer(DefaultBodyLimit::max(MAX_CONTROL_BODY))
+            .layer(DefaultBodyLimit::max(api::MAX_BODY))
             .layer(from_fn_with_state(server.clone(), check_key))
-            .route("/health", get(async || StatusCode::NO_CONTENT))
+            .route("/health", get(health))
             .merge(templates::public_routes())
             .layer(map_response(as_json));
-        Self { control: control.with_state(server.clone()), server }
+        Self {
+            control: control.with_state(server.clone()),
+            server,
+            open: watch::Sender::new(()),
+            replicas: None,
+        }
+    }
+
+    /// A router that sends each request to the replica that is to answer it.
+    pub fn among(&self, replicas: Option<Arc<Replicas>>) -> Self {
+        Self { replicas, ..self.clone() }
+    }
+
+    /// Waits for a moment at which every request has been answered, though not for long.
+    pub async fn finish_requests(&self) {
+        let _ = tokio::time::timeout(FINISH_TIMEOUT, self.open.closed()).await;
+        // The last reply has yet to be written.
+        tokio::time::sleep(WRITE_TIME).await;
     }
 
     pub async fn answer(self, request: Request) -> Response {
+        let _open = self.open.subscribe();
         let (started, method, uri) = (Instant::now(), request.method().clone(), request.uri().clone());
         let mut target = None;
         let response = self.dispatch(request, &mut target).await.into_response();
+        let target = response.extensions().get().cloned().or(target);
+        let forwarded = response.extensions().get().map(|Forwarded(replica)| replica);
         let (status, port) = (response.status(), target.as_ref().map(|it: &Target| it.port));
         let service = match port {
             None => "control",
@@ -84,7 +112,8 @@ impl Router {
             Some(interpreter::PORT) => "interpreter",
             Some(_) => "port",
         };
-        self.server.counters.add_request(service, status.as_u16());
+        // The replica that has answered it counts it by its service.
+        self.server.counters.add_request(forwarded.map_or(service, |_| "forwarded"), status.as_u16());
         // A query may hold a credential, and so may the path of a guest's own server.
         let fields = json!({
             "service": service,
@@ -92,6 +121,7 @@ impl Router {
             "port": port.filter(|_| service == "port"),
             "method": method.as_str(),
             "path": (service != "port").then(|| format!("{:.200}", uri.path())),
+            "replica": forwarded,
             "status": status.as_u16(),
             "ms": started.elapsed().as_micros() as f64 / 1e3,
             "error": response.extensions().get::<Error>().map(|error| format!("{:.1000}", error.message)),
@@ -102,17 +132,31 @@ impl Router {
     }
 
     /// Sets `target`, unless the request is for the server itself.
-    async fn dispatch(&self, mut request: Request, target: &mut Option<Target>) -> Result<Response> {
+    async fn dispatch(&self, request: Request, target: &mut Option<Target>) -> Result<Response> {
         *target = Target::of(request.headers(), &self.server.settings.domain)?;
-        let may_be_signed = target.as_ref().is_none_or(|target| target.port == envd::PORT);
-        if let Some(signature) = envd::Signature::of(&request).filter(|_| may_be_signed) {
-            let is_named = |id: &str| target.as_ref().is_none_or(|target| target.id == id);
+        let target = target.as_ref();
+        let Some(replicas) = &self.replicas else { return self.answer_here(request, target).await };
+        let here = |request| {
+            let (router, target) = (self.clone(), target.cloned());
+            async move { router.answer_here(request, target.as_ref()).await.into_response() }.boxed()
+        };
+        replicas.route(request, target, &here).await
+    }
+
+    /// The reply to a signed URL has its `Target`, for the log.
+    async fn answer_here(&self, mut request: Request, target: Option<&Target>) -> Result<Response> {
+        let may_be_signed = target.is_none_or(|target| target.port == envd::PORT);
+        if let Some(signature) = Signature::of(&request).filter(|_| may_be_signed) {
+            let is_named = |id: &str| target.is_none_or(|target| target.id == id);
             let mut all = self.server.sandboxes.list().into_iter();
             let signer = all.find(|it| is_named(&it.id) && signature.is_by(&it.record().access_token));
             let signer = signer.ok_or(Error::unauthorized("invalid signature"))?;
-            *target = Some(Target { id: signer.id.clone(), port: envd::PORT });
-            signature.check_expiration()?;
-            return Ok(envd::serve(run_of(signer, true).await?, request).await);
+            let target = axum::Extension(Target { id: signer.id.clone(), port: envd::PORT });
+            let serve = async {
+                signature.check_expiration()?;
+                Result::<_>::Ok(envd::serve(run_of(signer, true).await?, request).await)
+            };
+            return Ok((target, serve.await).into_response());
         }
         let Some(Target { id, port }) = target else {
             return Ok(self.control.clone().oneshot(request).await.into_response());
@@ -157,14 +201,17 @@ async fn run_of(lifecycle: Arc<Lifecycle>, may_resume: bool) -> Result<Arc<Sandb
     if let Some(sandbox) = lifecycle.for_request() {
         return Ok(sandbox);
     }
-    if !may_resume || !lifecycle.record().options.auto_resume {
+    let record = lifecycle.record();
+    let is_asked = may_resume && record.options.auto_resume;
+    if !is_asked && record.time_left_after_eviction().is_none() {
         return Err(Error::sandbox_gone());
     }
     blocking(move || {
         let turn = lifecycle.turn().map_err(|_| Error::sandbox_gone())?;
+        turn.resume_if_evicted()?;
         let record = turn.record();
         // Only a client that asks for it gets a sandbox without its processes.
-        if !record.reboots {
+        if is_asked && !record.reboots {
             turn.resume(record.options.timeout.max(RESUMED_TIMEOUT), true, Size::default())?;
         }
         lifecycle.for_request().ok_or_else(Error::sandbox_gone)

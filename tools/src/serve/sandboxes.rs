@@ -1,11 +1,12 @@
 //! All of the server's sandboxes.
 
 use super::counters::Counters;
-use super::lifecycle::{Lifecycle, State};
+use super::lifecycle::{self, Lifecycle, State};
 use super::record::{self, Record};
+use super::registry::Registry;
 use super::supervisors::Supervisors;
 use super::templates::Source;
-use super::{Error, Result, Settings, blocking, logging, state};
+use super::{Error, Result, Settings, blocking, logging, state, tokens};
 use crate::policy::values::Name;
 use crate::snapshot::Store;
 use parking_lot::Mutex;
@@ -84,14 +85,46 @@ impl Sandboxes {
         self.all.lock().values().filter(|it| it.state() == state).count()
     }
 
+    pub fn room(&self) -> usize {
+        self.supervisors.room()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.supervisors.is_stopping()
+    }
+
+    /// Starts no more, and gives all that there are, with those that are starting.
+    pub fn stop(&self) -> Vec<Arc<Lifecycle>> {
+        self.supervisors.stop();
+        self.all.lock().values().filter(|it| it.state() != State::Ended).cloned().collect()
+    }
+
+    pub fn with_idempotency_key(&self, key: &str) -> Option<Arc<Lifecycle>> {
+        with_idempotency_key(&self.all.lock(), key)
+    }
+
+    /// Takes the record of a paused sandbox from the registry, and returns whether the sandbox is here now. It blocks.
+    pub fn adopt(&self, registry: &Registry, id: &str) -> Result<bool> {
+        let is_new = tokens::is_id(id) && self.get(id).is_none();
+        if let Some(record) = is_new.then(|| lifecycle::read_published(registry, id)).transpose()?.flatten() {
+            let lifecycle = Lifecycle::new(record, self.supervisors.clone());
+            let (turn, mut all) = (lifecycle.turn()?, self.all.lock());
+            if all.get(id).is_none_or(|it| it.state() == State::Ended) {
+                all.insert(id.into(), lifecycle.clone());
+                drop(all);
+                turn.adopt()?;
+            }
+        }
+        Ok(self.get(id).is_some())
+    }
+
     /// Starts a sandbox, or gives the one that has the record's idempotency key. It blocks.
     pub fn create(&self, record: Record, source: &Source) -> Result<Arc<Record>> {
         let (key, most) = (record.idempotency_key.clone(), self.supervisors.settings.ceiling.paused);
         let (lifecycle, is_full) =
             (Lifecycle::new(record, self.supervisors.clone()), self.count(State::Paused) >= most);
         let (turn, mut all) = (lifecycle.turn()?, self.all.lock());
-        let has_key = |it: &&Arc<Lifecycle>| it.record().idempotency_key == key && it.state() != State::Ended;
-        if let Some(earlier) = key.as_ref().and_then(|_| all.values().find(has_key)).cloned() {
+        if let Some(earlier) = key.and_then(|key| with_idempotency_key(&all, &key)) {
             drop(all);
             return earlier.turn().map(|turn| turn.record());
         }
@@ -109,7 +142,7 @@ impl Sandboxes {
         let (mut next_pruning, samplers) = (Instant::now(), Arc::new(Semaphore::new(SAMPLERS)));
         loop {
             self.all.lock().retain(|_, it| it.state() != State::Ended);
-            for lifecycle in self.list().into_iter().filter(|it| it.is_overdue() || it.is_in_use()) {
+            for lifecycle in self.list().into_iter().filter(|it| it.has_work_due() || it.is_in_use()) {
                 tokio::spawn(tend(lifecycle, samplers.clone()));
             }
             if next_pruning <= Instant::now() && self.supervisors.settings.ceiling.policy.audit.is_none() {
@@ -135,10 +168,15 @@ impl Sandboxes {
     }
 }
 
+fn with_idempotency_key(all: &HashMap<String, Arc<Lifecycle>>, key: &str) -> Option<Arc<Lifecycle>> {
+    let has_key = |it: &&Arc<Lifecycle>| it.record().idempotency_key.as_deref() == Some(key);
+    all.values().filter(has_key).find(|it| it.state() != State::Ended).cloned()
+}
+
 /// A save or a stopped supervisor may keep this waiting for many ticks.
 async fn tend(lifecycle: Arc<Lifecycle>, samplers: Arc<Semaphore>) {
     let (Ok(_guard), own) = (lifecycle.maintenance.try_lock(), lifecycle.clone()) else { return };
-    if lifecycle.is_overdue() {
+    if lifecycle.has_work_due() {
         blocking(move || own.catch_up()).await
     } else if let Ok(_permit) = samplers.acquire().await {
         blocking(move || own.sample()).await

@@ -1,8 +1,10 @@
 //! What the operator has chosen.
 
 use super::ceiling::Ceiling;
+use super::registry::Registry;
 use crate::Launcher;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub struct Settings {
     /// Holds what the server stores. It has mode 0700, and lasts through a reboot.
@@ -17,6 +19,8 @@ pub struct Settings {
     /// What follows `PORT-ID.` in the host name of a guest's port, such as `localhost:49980`.
     pub domain: String,
     pub key: String,
+    /// For a server that is one of several replicas.
+    pub registry: Option<Arc<Registry>>,
 }
 
 impl Settings {

@@ -12,7 +12,7 @@ use client::Client;
 use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -26,6 +26,7 @@ pub struct Supervisors {
     pub settings: Arc<Settings>,
     pub counters: Arc<Counters>,
     running: Arc<AtomicUsize>,
+    is_stopping: AtomicBool,
 }
 
 /// Counts a sandbox as running, until it is dropped.
@@ -39,10 +40,31 @@ impl Drop for Slot {
 
 impl Supervisors {
     pub fn new(settings: Arc<Settings>, counters: Arc<Counters>) -> Self {
-        Self { settings, counters, running: Arc::default() }
+        Self { settings, counters, running: Arc::default(), is_stopping: false.into() }
+    }
+
+    /// No sandbox starts after this.
+    pub fn stop(&self) {
+        self.is_stopping.store(true, SeqCst);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(SeqCst)
+    }
+
+    /// How many more can run.
+    pub fn room(&self) -> usize {
+        if self.is_stopping() {
+            0
+        } else {
+            self.settings.ceiling.sandboxes.saturating_sub(self.running.load(SeqCst))
+        }
     }
 
     pub fn reserve(&self) -> Result<Slot> {
+        if self.is_stopping() {
+            return Err(Error::at_capacity("it is stopping"));
+        }
         let most = self.settings.ceiling.sandboxes;
         match self.running.fetch_update(SeqCst, SeqCst, |count| (count < most).then_some(count + 1)) {
             Ok(_) => Ok(Slot(self.running.clone())),

@@ -1,14 +1,15 @@
 //! Which sandbox a request is for, and whether a web page could have made it.
 
-use super::{Error, Result, envd};
+use super::{Error, Result, envd, tokens};
 use axum::http::uri::{Authority, Uri};
 use axum::http::{HeaderMap, header};
 use std::net::IpAddr;
 
+pub const KEY_HEADER: &str = "x-api-key";
 pub const ID_HEADER: &str = "e2b-sandbox-id";
 pub const PORT_HEADER: &str = "e2b-sandbox-port";
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     pub id: String,
     pub port: u16,
@@ -17,6 +18,12 @@ pub struct Target {
 /// It is empty if the header is absent or not ASCII.
 pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+pub fn has_key(headers: &HeaderMap, key: &str) -> bool {
+    // Prometheus sends it as a bearer token.
+    let bearer = text(headers, "authorization").strip_prefix("Bearer ").unwrap_or_default();
+    [text(headers, KEY_HEADER), bearer].iter().any(|it| tokens::is_equal(it, key))
 }
 
 impl Target {

@@ -2,23 +2,38 @@
 
 use anyhow::{Context, Result, ensure};
 use ring::rand::{SecureRandom, SystemRandom};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use subtle::ConstantTimeEq;
 
 const MIN_KEY_LENGTH: usize = 20;
+const ID_LETTERS: &[u8] = b"abcdefghijklmnopqrstuvwxyz234567";
+const ID_LENGTH: usize = 24;
 
 /// `alphabet` must have a power of two of letters.
 fn random(alphabet: &[u8], length: usize) -> String {
     let mut bytes = vec![0; length];
     SystemRandom::new().fill(&mut bytes).expect("the host has getrandom");
+    spell(alphabet, &bytes)
+}
+
+fn spell(alphabet: &[u8], bytes: &[u8]) -> String {
     bytes.iter().map(|byte| char::from(alphabet[usize::from(*byte) % alphabet.len()])).collect()
 }
 
 /// 120 random bits that are valid in a host name and a file name.
 pub fn new_id() -> String {
-    random(b"abcdefghijklmnopqrstuvwxyz234567", 24)
+    random(ID_LETTERS, ID_LENGTH)
+}
+
+/// An id that is no secret, since anyone who knows the text can make it.
+pub fn id_of(text: &str) -> String {
+    spell(ID_LETTERS, &ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref()[..ID_LENGTH])
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.len() == ID_LENGTH && text.bytes().all(|byte| ID_LETTERS.contains(&byte))
 }
 
 /// 256 random bits, in hexadecimal.
@@ -33,19 +48,23 @@ pub fn is_equal(given: impl AsRef<[u8]>, secret: &str) -> bool {
 
 /// Reads the key, and makes the file first if it is missing.
 pub fn load_key(path: &Path) -> Result<String> {
+    let make = || {
+        // A temporary file has mode 0600.
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        // Older SDKs send only a key of this form.
+        writeln!(file, "e2b_{}", new_token())?;
+        file.as_file().sync_all()?;
+        anyhow::Ok(file.persist_noclobber(path).map(drop)?)
+    };
+    if !path.exists() {
+        make().with_context(|| format!("the key file {}", path.display()))?;
+    }
+    read_key(path)
+}
+
+pub fn read_key(path: &Path) -> Result<String> {
     let load = || {
-        let file = match std::fs::File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                // A temporary file has mode 0600.
-                let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-                // Older SDKs send only a key of this form.
-                writeln!(file, "e2b_{}", new_token())?;
-                file.as_file().sync_all()?;
-                file.persist_noclobber(path)?;
-                std::fs::File::open(path)?
-            }
-            file => file?,
-        };
+        let file = std::fs::File::open(path)?;
         ensure!(file.metadata()?.mode() & 0o077 == 0, "other users have access to it: run chmod 600 on it");
         let key = std::io::read_to_string(file.take(1024))?.trim().to_owned();
         let is_plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));

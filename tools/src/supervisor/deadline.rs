@@ -6,22 +6,30 @@ use crate::policy::values::Name;
 use crate::snapshot::Store;
 use anyhow::{Context, Result};
 use client::Client;
+use parking_lot::{Condvar, Mutex};
 use rustix::process::{Pid, PidfdFlags, Signal};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 /// How often a stopped supervisor is continued, in case the terminal stops it again first.
 const RETRY: Duration = Duration::from_millis(100);
 /// A save relies on the Sentry, which must not be able to put its end off for ever.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(600);
+/// The wait after a save that has failed. It doubles, since the Sentry runs during each attempt.
+const FIRST_SAVE_RETRY: Duration = Duration::from_secs(5);
 
-pub struct Deadline {
-    outcome: Arc<OnceLock<Outcome>>,
-    thread: std::thread::Thread,
+pub struct Deadline(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    cancelled: Condvar,
 }
 
-enum Outcome {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// For the deadline, or for the next attempt at its save.
+    Waiting,
     Passed,
     Cancelled,
 }
@@ -63,18 +71,48 @@ impl Drop for ContinueTimer {
     }
 }
 
-impl LastSave {
-    /// Returns once the snapshot is in the store, or the save has failed or taken too long.
-    fn run(self) -> Result<()> {
-        let (done, outcome) = mpsc::channel();
-        let save = move || {
-            let client = Client::from_socket(self.socket, Client::DEFAULT_TIMEOUT)?;
-            // What ran after the save would run again after the restore. A paused sandbox refuses, and is stopped anyway.
-            let _ = client.freeze();
-            Store::open()?.save(&client, &self.name, true)
-        };
-        std::thread::Builder::new().spawn(move || done.send(save()))?;
-        outcome.recv_timeout(SAVE_TIMEOUT)?
+/// `None` if the save has taken too long.
+fn save(client: &Client, name: &Name) -> Option<Result<()>> {
+    let ((done, outcome), client, name) = (mpsc::channel(), client.clone(), name.clone());
+    let save = move || {
+        // What ran after the save would run again after the restore. A paused sandbox refuses, and is stopped anyway.
+        let _ = client.freeze();
+        Store::open()?.save(&client, &name, true)
+    };
+    match std::thread::Builder::new().spawn(move || done.send(save())) {
+        Ok(_) => outcome.recv_timeout(SAVE_TIMEOUT).ok(),
+        Err(error) => Some(Err(error.into())),
+    }
+}
+
+impl Shared {
+    /// Returns false if the deadline has been cancelled.
+    fn pass_at(&self, due: Instant) -> bool {
+        let mut state = self.state.lock();
+        // A sleep that is stopped and continued may restart for its whole remainder, so this waits for an instant.
+        self.cancelled.wait_while_until(&mut state, |state| *state == State::Waiting, due);
+        if *state == State::Waiting {
+            *state = State::Passed;
+        }
+        *state == State::Passed
+    }
+
+    /// A sandbox that cannot be saved stays paused, until it can be or gets a new deadline. Returns false in the last case.
+    fn save_last(&self, LastSave { socket, name }: LastSave) -> Result<bool> {
+        let (client, mut wait) = (Client::from_socket(socket, Client::DEFAULT_TIMEOUT)?, FIRST_SAVE_RETRY);
+        while let Err(error) = save(&client, &name).context("it has taken too long")? {
+            log::warn!("cannot save the sandbox at its deadline: {error:#}");
+            *self.state.lock() = State::Waiting;
+            // It refuses if it is paused already.
+            let _ = client.pause();
+            let is_paused = client.is_paused();
+            if !self.pass_at(Instant::now() + if is_paused { wait } else { Duration::ZERO }) {
+                return Ok(false);
+            }
+            anyhow::ensure!(is_paused, "it cannot be paused either");
+            wait *= 2;
+        }
+        Ok(true)
     }
 }
 
@@ -82,36 +120,38 @@ impl Deadline {
     pub fn start(sentry: Pid, timeout: Duration, save: Option<LastSave>) -> Result<Self> {
         let start = || {
             let sentry = rustix::process::pidfd_open(sentry, PidfdFlags::empty())?;
-            let (timer, outcome) = (ContinueTimer::set(timeout + RETRY)?, Arc::new(OnceLock::new()));
-            let (shared, due) = (outcome.clone(), Instant::now() + timeout);
-            let thread = std::thread::Builder::new().spawn(move || {
-                // A sleep that is stopped and continued may restart for its whole remainder, so wait in a way that
-                // keeps the deadline.
-                while let (None, Some(left)) = (shared.get(), due.checked_duration_since(Instant::now())) {
-                    std::thread::park_timeout(left);
-                }
-                if shared.set(Outcome::Passed).is_ok() {
-                    if let Some(Err(error)) = save.map(LastSave::run) {
-                        log::warn!("cannot save the sandbox at its deadline: {error:#}");
-                    }
+            let (timer, due) = (ContinueTimer::set(timeout + RETRY)?, Instant::now() + timeout);
+            let shared = Arc::new(Shared { state: Mutex::new(State::Waiting), cancelled: Condvar::new() });
+            let deadline = Self(shared.clone());
+            std::thread::Builder::new().spawn(move || {
+                let gives_up = |error| {
+                    log::warn!("cannot save the sandbox at its deadline: {error:#}");
+                    true
+                };
+                if shared.pass_at(due) && save.is_none_or(|it| shared.save_last(it).unwrap_or_else(gives_up))
+                {
                     // The Sentry may have exited already.
                     let _ = rustix::process::pidfd_send_signal(sentry, Signal::KILL);
                 }
                 drop(timer);
             })?;
-            anyhow::Ok(Self { outcome, thread: thread.thread().clone() })
+            anyhow::Ok(deadline)
         };
         start().context("cannot set the deadline")
     }
 
     pub fn has_passed(&self) -> bool {
-        matches!(self.outcome.get(), Some(Outcome::Passed))
+        *self.0.state.lock() == State::Passed
     }
 
     /// Returns false if it is too late.
     pub fn cancel(&self) -> bool {
-        let is_cancelled = self.outcome.set(Outcome::Cancelled).is_ok();
-        self.thread.unpark();
-        is_cancelled
+        let mut state = self.0.state.lock();
+        let is_in_time = *state == State::Waiting;
+        if is_in_time {
+            *state = State::Cancelled;
+            self.0.cancelled.notify_one();
+        }
+        is_in_time
     }
 }

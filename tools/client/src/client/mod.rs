@@ -171,6 +171,11 @@ impl Client {
         self.call(&Request::Usage)
     }
 
+    /// Whether `pause` holds it. The supervisor refuses to measure such a sandbox, and asks no Sentry first.
+    pub fn is_paused(&self) -> bool {
+        self.usage().is_err_and(|error| error.kind == crate::ErrorKind::WrongState)
+    }
+
     /// The supervisor's messages for the user, without the first `after`.
     pub fn messages(&self, after: usize) -> Result<Messages> {
         self.call(&Request::Messages { after })

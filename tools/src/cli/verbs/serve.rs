@@ -4,7 +4,9 @@ use crate::cli::flags::NetworkFlags;
 use crate::cli::{Global, logger};
 use crate::policy::values::{self, Variable};
 use crate::serve::ceiling::{self, Ceiling};
-use crate::serve::{self, Settings, state, tokens};
+use crate::serve::peers::Peers;
+use crate::serve::registry::Registry;
+use crate::serve::{self, Listeners, Settings, state, tokens};
 use crate::{Launcher, Policy, host};
 use anyhow::{Context, Result, ensure};
 use axum::http::Uri;
@@ -12,6 +14,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 const EXAMPLES: &str = "\
@@ -39,6 +42,9 @@ pub struct Arguments {
     /// Serve plain HTTP beyond loopback, where the key and all data can be overheard
     #[arg(long, conflicts_with = "tls_cert")]
     insecure: bool,
+    /// Read the key from this file [default: one that is made at the first start]
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
     /// The image that the template `base` stands for [default: one that is built on first use]
     #[arg(long, value_name = "IMAGE")]
     template: Option<String>,
@@ -92,6 +98,26 @@ pub struct Arguments {
     /// Let sandboxes use a variable of yours in HTTPS headers to this host, without seeing it
     #[arg(long, value_name = "NAME@HOST[:PORT]", help_heading = "Network")]
     secret: Vec<gofer::net::Secret>,
+
+    /// Be one of the replicas that listen at the addresses of this name. It can be repeated, and should cover this one
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_peer, help_heading = "Replicas")]
+    #[arg(requires_all = ["peer_listen", "peer_key_file", "registry", "key_file"])]
+    peer: Vec<String>,
+    /// The address at which the other replicas reach this one
+    #[arg(long, value_name = "ADDR:PORT", requires = "peer", help_heading = "Replicas")]
+    peer_listen: Option<SocketAddr>,
+    /// The key by which replicas know each other. No client may have it
+    #[arg(long, value_name = "FILE", requires = "peer", help_heading = "Replicas")]
+    peer_key_file: Option<PathBuf>,
+    /// Where the replicas keep templates and paused sandboxes
+    #[arg(long, value_name = "HOST[:PORT]/REPOSITORY", requires = "peer", help_heading = "Replicas")]
+    registry: Option<String>,
+}
+
+fn parse_peer(text: &str) -> Result<String, &'static str> {
+    let is_valid =
+        text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    is_valid.then(|| text.into()).ok_or("expected HOST:PORT")
 }
 
 fn parse_url(text: &str) -> Result<Uri, &'static str> {
@@ -109,6 +135,29 @@ fn domain_of(url: &Uri) -> String {
 }
 
 impl Arguments {
+    /// What a replica has besides. No other thread may be running.
+    fn replica(&self, key: &str) -> Result<Option<(TcpListener, Arc<Registry>)>> {
+        let (Some(listen), Some(key_file), Some(repository)) =
+            (self.peer_listen, &self.peer_key_file, &self.registry)
+        else {
+            return Ok(None);
+        };
+        ensure!(
+            !listen.ip().is_unspecified(),
+            "--peer-listen needs the very address that the others connect to"
+        );
+        let peer_key = tokens::read_key(key_file)?;
+        ensure!(
+            peer_key != key,
+            "--peer-key-file has the clients' key, with which any client could pose as a replica"
+        );
+        let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
+        let peers = Peers::new(listener.local_addr()?, &self.peer, &peer_key)?;
+        let registry =
+            Registry::open(repository, peers).and_then(|registry| registry.check().map(|()| registry));
+        Ok(Some((listener, registry.with_context(|| format!("--registry {repository}"))?.into())))
+    }
+
     fn ceiling(&self, port: u16) -> Result<Ceiling> {
         let Self { timeout, memory, cpus, pids, disk, audit_limit, retention, .. } = *self;
         let (env, audit, secret) = (self.env.clone(), self.audit.clone(), self.secret.clone());
@@ -129,11 +178,12 @@ impl Arguments {
     }
 }
 
-fn announce(Settings { url, key, ceiling, .. }: &Settings) -> Result<()> {
+/// A key that the operator has given is kept out of the output, which is a pod's log.
+fn announce(Settings { url, key, ceiling, .. }: &Settings, shows_key: bool) -> Result<()> {
     logger::print_line(&format!("cloison: serving at {url}; {}", ceiling.describe_network()));
     logger::print_json();
-    let variables =
-        format!("export E2B_API_URL={url}\nexport E2B_SANDBOX_URL={url}\nexport E2B_API_KEY={key}");
+    let key = if shows_key { format!("\nexport E2B_API_KEY={key}") } else { String::new() };
+    let variables = format!("export E2B_API_URL={url}\nexport E2B_SANDBOX_URL={url}{key}");
     writeln!(std::io::stdout(), "{variables}").context("cannot write")
 }
 
@@ -147,7 +197,11 @@ pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
     );
     let directory = host::serve_directory().context("the server needs a home directory, or XDG_DATA_HOME")?;
     let _lock = state::lock_directory(&directory)?;
-    let key = tokens::load_key(&directory.join("key"))?;
+    let key = match &arguments.key_file {
+        Some(path) => tokens::read_key(path)?,
+        None => tokens::load_key(&directory.join("key"))?,
+    };
+    let ((peers, registry), shows_key) = (arguments.replica(&key)?.unzip(), arguments.key_file.is_none());
     let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
     let mut address = listener.local_addr()?;
     if address.ip().is_unspecified() {
@@ -169,6 +223,8 @@ pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
         url: url.to_string().trim_end_matches('/').into(),
         domain: domain_of(&url),
         key,
+        registry,
     };
-    match serve::run(listener, tls, settings, announce)? {}
+    serve::run(Listeners { clients: listener, tls, peers }, settings, |it| announce(it, shows_key))
+        .map(|()| 0)
 }

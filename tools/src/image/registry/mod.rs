@@ -13,5 +13,8 @@ mod repository;
 mod pull;
 mod push;
 
+mod artifacts;
+
+pub use artifacts::{Artifact, Artifacts};
 pub use pull::pull;
 pub use push::push;

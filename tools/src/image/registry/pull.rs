@@ -36,8 +36,8 @@ pub fn pull(importer: &Importer<'_>, reference: &Reference) -> Result<Image> {
 }
 
 fn pull_from(importer: &Importer<'_>, reference: &Reference, mirror: Option<&Url>) -> Result<Image> {
-    let source =
-        Remote { repository: Repository::open(reference, mirror, "pull", importer.progress)?, reference };
+    let repository = &Repository::open(reference, mirror, "pull", importer.progress)?;
+    let source = Remote { repository, reference, may_cancel: true };
     // Docker Hub counts each GET of a manifest against a user's limit, and no HEAD.
     if let Some(image) = importer.store.named(reference)?
         && source
@@ -59,13 +59,15 @@ fn pull_from(importer: &Importer<'_>, reference: &Reference, mirror: Option<&Url
     importer.store.set(Table::Sources, &key, &image).map(|()| image)
 }
 
-struct Remote<'a> {
-    repository: Repository<'a>,
-    reference: &'a Reference,
+pub struct Remote<'a> {
+    pub repository: &'a Repository<'a>,
+    pub reference: &'a Reference,
+    /// Nothing else uses the repository.
+    pub may_cancel: bool,
 }
 
 impl Remote<'_> {
-    fn request_manifest(&self, method: Method, version: &str) -> Result<Response> {
+    pub fn request_manifest(&self, method: Method, version: &str) -> Result<Response> {
         let request = Request::new(method, self.repository.url(&format!("manifests/{version}"))?);
         self.repository.send(&request.header(header::ACCEPT, MANIFEST_TYPES.join(", ")))
     }
@@ -82,7 +84,7 @@ impl Source for Remote<'_> {
 
     /// A descriptor's `urls` are never followed.
     fn open_blob(&self, descriptor: &Descriptor) -> Result<Stream<'_>> {
-        let (repository, size) = (&self.repository, descriptor.size);
+        let (repository, size) = (self.repository, descriptor.size);
         let url = repository.url(&format!("blobs/{}", descriptor.digest))?;
         let body = request_from(repository, &url, 0)?;
         Ok(Box::new(Download { repository, url, size, offset: 0, body }))
@@ -100,7 +102,9 @@ impl Source for Remote<'_> {
     }
 
     fn cancel(&self) {
-        self.repository.http.cancel();
+        if self.may_cancel {
+            self.repository.http.cancel();
+        }
     }
 }
 

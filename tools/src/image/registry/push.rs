@@ -16,22 +16,22 @@ use std::io::{BufWriter, Write};
 use std::sync::OnceLock;
 use ureq::http::Method;
 
-struct Pusher<'a> {
-    store: &'a Store,
-    reference: &'a Reference,
-    repository: Repository<'a>,
+pub struct Pusher<'a> {
+    pub store: &'a Store,
+    pub reference: &'a Reference,
+    pub repository: &'a Repository<'a>,
 }
 
 /// Returns the digest of the manifest. No other thread may be running.
 pub fn push(store: &Store, image: &Image, reference: &Reference, progress: &Progress) -> Result<Digest> {
     ensure!(matches!(reference.version, Version::Tag(_)), "a push needs a tag, not a digest");
     progress.say(format!("pushing {reference}"));
-    let pusher =
-        Pusher { store, reference, repository: Repository::open(reference, None, "pull,push", progress)? };
+    let repository = &Repository::open(reference, None, "pull,push", progress)?;
+    let pusher = Pusher { store, reference, repository };
     // The configuration goes first, so that a refusal comes before any layer is compressed.
     let config = image.raw_config()?;
     let descriptor = Descriptor::of(manifest::CONFIG, &config);
-    pusher.upload(&descriptor.digest, Body::Bytes(&config))?;
+    upload(repository, &descriptor.digest, Body::Bytes(&config))?;
 
     let mut distinct: Vec<(&Digest, OnceLock<Descriptor>)> = Vec::new();
     for diff_id in image.layers() {
@@ -65,22 +65,30 @@ pub fn push(store: &Store, image: &Image, reference: &Reference, progress: &Prog
     Ok(digest)
 }
 
-fn describe(origin: &Origin) -> Descriptor {
+pub fn describe(origin: &Origin) -> Descriptor {
     let suffix = origin.compression.map_or("", |it| if it == Compression::Gzip { "+gzip" } else { "+zstd" });
     Descriptor::new(&format!("{}{suffix}", manifest::LAYER), origin.digest.clone(), origin.size)
 }
 
 impl Pusher<'_> {
-    /// Also says how the layer got there.
-    fn push_layer(&self, diff_id: &Digest) -> Result<(Origin, String)> {
+    /// A layer that need not be sent, with how it got there.
+    pub fn find_layer(&self, diff_id: &Digest) -> Result<Option<(Origin, String)>> {
         let here = |it: Origin| Origin::new(self.reference, it.digest, it.size, it.compression);
         for origin in self.store.origins(diff_id) {
             if self.repository.has_blob(&origin.digest)? {
-                return Ok((here(origin), "already there".into()));
+                return Ok(Some((here(origin), "already there".into())));
             } else if origin.host == self.reference.host && self.mount(&origin) {
                 let how = format!("mounted from {}", origin.repository);
-                return Ok((here(origin), how));
+                return Ok(Some((here(origin), how)));
             }
+        }
+        Ok(None)
+    }
+
+    /// Also says how the layer got there.
+    pub fn push_layer(&self, diff_id: &Digest) -> Result<(Origin, String)> {
+        if let Some(found) = self.find_layer(diff_id)? {
+            return Ok(found);
         }
         let file = self.store.lease()?.new_file()?;
         let output = Hashing::new(BufWriter::with_capacity(BUFFER_SIZE, &file));
@@ -89,15 +97,11 @@ impl Pusher<'_> {
         let mut output = encoder.finish()?;
         output.flush()?;
         let origin = Origin::new(self.reference, output.digest(), output.size, Some(Compression::Gzip));
-        let was_sent = self.upload(&origin.digest, Body::File(&file))?;
+        let was_sent = upload(self.repository, &origin.digest, Body::File(&file))?;
         Ok((
             origin,
             if was_sent { format!("{} sent", progress::size(output.size)) } else { "already there".into() },
         ))
-    }
-
-    fn post(url: Url) -> Request<'static> {
-        Request::new(Method::POST, url).body("application/octet-stream", Body::Bytes(&[]))
     }
 
     /// A failure only means that the layer is sent.
@@ -105,29 +109,31 @@ impl Pusher<'_> {
         let url = self.repository.url("blobs/uploads/");
         let url = url.and_then(|url| url.with_query(&[("mount", digest.as_str()), ("from", repository)]));
         let scope = format!("repository:{repository}:pull");
-        url.and_then(|url| self.repository.send_with_scope(&Self::post(url), Some(scope)))
+        url.and_then(|url| self.repository.send_with_scope(&post(url), Some(scope)))
             .is_ok_and(|response| response.status() == 201)
     }
+}
 
-    /// Returns false if the registry has the blob already.
-    fn upload(&self, digest: &Digest, body: Body<'_>) -> Result<bool> {
-        if self.repository.has_blob(digest)? {
-            return Ok(false);
+fn post(url: Url) -> Request<'static> {
+    Request::new(Method::POST, url).body("application/octet-stream", Body::Bytes(&[]))
+}
+
+/// Returns false if the registry has the blob already.
+pub fn upload(repository: &Repository<'_>, digest: &Digest, body: Body<'_>) -> Result<bool> {
+    if repository.has_blob(digest)? {
+        return Ok(false);
+    }
+    let mut attempt = 0;
+    loop {
+        attempt += 1;
+        let session = repository.send(&post(repository.url("blobs/uploads/")?))?.success()?;
+        let url = session.location()?.with_query(&[("digest", digest.as_str())])?;
+        let response =
+            repository.send(&Request::new(Method::PUT, url).body("application/octet-stream", body))?;
+        // This is how a registry answers when an upload that broke off is sent to the same session again.
+        if !matches!(response.status(), 404 | 416) {
+            return response.success().map(|_| true);
         }
-        let mut attempt = 0;
-        loop {
-            attempt += 1;
-            let session =
-                self.repository.send(&Self::post(self.repository.url("blobs/uploads/")?))?.success()?;
-            let url = session.location()?.with_query(&[("digest", digest.as_str())])?;
-            let response = self
-                .repository
-                .send(&Request::new(Method::PUT, url).body("application/octet-stream", body))?;
-            // This is how a registry answers when an upload that broke off is sent to the same session again.
-            if !matches!(response.status(), 404 | 416) {
-                return response.success().map(|_| true);
-            }
-            self.repository.http.wait(attempt, None, response.into_error())?;
-        }
+        repository.http.wait(attempt, None, response.into_error())?;
     }
 }

@@ -89,14 +89,17 @@ impl NewSandbox {
     }
 }
 
+pub fn idempotency_key(headers: &HeaderMap) -> Option<String> {
+    headers.get("idempotency-key").map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
+}
+
 pub async fn create(
     State(server): State<Arc<Server>>,
     headers: HeaderMap,
     Body(new): Body<NewSandbox>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let (ceiling, timeout) = (&server.settings.ceiling, seconds(new.timeout.unwrap_or(DEFAULT_TIMEOUT)));
-    let idempotency_key =
-        headers.get("idempotency-key").map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned());
+    let idempotency_key = idempotency_key(&headers);
     new.check(idempotency_key.as_deref()).map_err(Error::bad_request)?;
     new.timeout.map(|_| ceiling.check_lifetime(timeout)).transpose()?;
     new.network.check(new.allow_internet_access, ceiling)?;
@@ -121,7 +124,8 @@ pub async fn create(
     record.idempotency_key = idempotency_key;
     record.options.defaults.env.extend(new.env_vars);
     let sandboxes = server.sandboxes.clone();
-    let record = blocking(move || sandboxes.create(record, &template.source)).await?;
+    let (source, pin) = (template.source, template.pin);
+    let record = blocking(move || (sandboxes.create(record, &source), pin).0).await?;
     Ok((StatusCode::CREATED, Json(describe::summary(&record, &server.settings))))
 }
 

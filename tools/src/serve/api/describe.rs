@@ -7,11 +7,20 @@ use crate::serve::record::Record;
 use crate::serve::{Error, Result, Server, Settings, blocking, envd};
 use axum::Json;
 use axum::extract::{Path, Query, State};
+use axum::http::Uri;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::time::SystemTime;
+
+pub const NEXT_HEADER: &str = "x-next-token";
+
+/// One replica's answer to a list.
+pub struct Page {
+    pub sandboxes: Vec<Value>,
+    pub has_more: bool,
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -141,8 +150,29 @@ pub async fn list(State(server): State<Arc<Server>>, Query(listing): Query<Listi
     if !is_ascending {
         found.reverse();
     }
-    let next = (found.len() > limit).then(|| ("x-next-token", position(&found[limit - 1].0)));
+    let next = (found.len() > limit).then(|| (NEXT_HEADER, position(&found[limit - 1].0)));
     let page =
         found.iter().take(limit).map(|(record, is_paused)| detail(record, *is_paused, &server.settings));
     Ok((AppendHeaders(next), Json(Vec::from_iter(page))).into_response())
+}
+
+/// The page that one server with all the replicas' sandboxes would give for the same request.
+pub fn merge_pages(uri: &Uri, pages: Vec<Page>) -> Result<Response> {
+    let Query(Listing { order, limit, .. }) =
+        Query::try_from_uri(uri).map_err(|it| Error::bad_request(it.body_text()))?;
+    let (limit, has_more) = (request::page_size(limit)?, pages.iter().any(|page| page.has_more));
+    let field = |detail: &Value, name| detail[name].as_str().unwrap_or_default().to_owned();
+    let position = |detail: &Value| format!("{}_{}", field(detail, "startedAt"), field(detail, "sandboxID"));
+    let (mut found, mut ids) =
+        (Vec::from_iter(pages.into_iter().flat_map(|it| it.sandboxes)), std::collections::HashSet::new());
+    // Of a sandbox that is moving, two replicas may have a record. The later start is the true one.
+    found.sort_by_cached_key(|detail| std::cmp::Reverse(position(detail)));
+    found.retain(|detail| ids.insert(field(detail, "sandboxID")));
+    if order == Some(Order::Asc) {
+        found.reverse();
+    }
+    let has_more = has_more || found.len() > limit;
+    found.truncate(limit);
+    let next = found.last().filter(|_| has_more).map(|last| (NEXT_HEADER, position(last)));
+    Ok((AppendHeaders(next), Json(found)).into_response())
 }

@@ -7,12 +7,18 @@ mod request;
 mod snapshots;
 mod update;
 
+pub use create::idempotency_key;
+pub use describe::{NEXT_HEADER, Page, merge_pages};
+
 use super::lifecycle::Turn;
 use super::{Error, Result, Server, blocking};
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::{get, post, put};
 use std::sync::Arc;
+
+/// Of a control call.
+pub const MAX_BODY: usize = 1 << 20;
 
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
@@ -39,7 +45,12 @@ async fn in_turn<T: Send + 'static>(
     work: impl FnOnce(&Turn<'_>) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let lifecycle = server.sandboxes.get(id).ok_or_else(|| Error::no_sandbox(id))?;
-    let outcome = blocking(move || work(&lifecycle.turn()?)).await;
+    let outcome = blocking(move || {
+        let turn = lifecycle.turn()?;
+        turn.resume_if_evicted()?;
+        work(&turn)
+    })
+    .await;
     // It has died just now.
     outcome
         .map_err(|error| if error.status == StatusCode::BAD_GATEWAY { Error::no_sandbox(id) } else { error })

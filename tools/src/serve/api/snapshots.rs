@@ -3,7 +3,7 @@
 use super::in_turn;
 use super::request::{self, Body};
 use crate::policy::values::Name;
-use crate::serve::templates::{self, NewSnapshot, SnapshotInfo, Source};
+use crate::serve::templates::{self, NewSnapshot, SNAPSHOT_PREFIX, SnapshotInfo, Source};
 use crate::serve::{Error, Result, Server, tokens};
 use crate::snapshot::Store;
 use axum::Json;
@@ -45,7 +45,7 @@ pub async fn create(
     let snapshot = in_turn(&server, &id, move |turn| {
         let (sandbox, options) = (turn.running()?, &turn.record().options);
         let (source, image) = if memory.unwrap_or(true) {
-            let stored = Name(format!("serve-snapshot-{}", tokens::new_id()));
+            let stored = Name(format!("{SNAPSHOT_PREFIX}{}", tokens::new_id()));
             Store::open()?.save(&sandbox.client, &stored, false)?;
             (Source::Snapshot(stored), options.image.clone())
         } else {
@@ -72,6 +72,7 @@ pub async fn list(
     Query(listing): Query<Listing>,
 ) -> Result<Response, Error> {
     let (start, limit) = (listing.next_token.unwrap_or(0), request::page_size(listing.limit)?);
+    server.templates.refresh_all().await?;
     let all = server.templates.list_snapshots(listing.sandbox_id.as_deref(), listing.name.as_deref());
     let next =
         Some(start.saturating_add(limit)).filter(|end| *end < all.len()).map(|end| ("x-next-token", end));

@@ -3,9 +3,6 @@
 //! No agent runs in the guest: a command is a held process, and the Sentry does the work on files. The modules are declared
 //! lowest first.
 
-/// Signed URLs.
-mod signature;
-
 /// The statuses of errors about files.
 mod errors;
 
@@ -37,7 +34,6 @@ mod multipart;
 mod files;
 
 pub use process::{ProcessConfig, spec};
-pub use signature::Signature;
 
 use super::{Error, Result, Sandbox, blocking};
 use axum::Json;

@@ -2,8 +2,8 @@
 
 use super::accounts::{self, Accounts, USER};
 use super::build_log::Log;
-use super::catalog::{Built, Reason, Start};
 use super::recipe::{Instruction, Recipe};
+use super::record::{Built, Reason, Start};
 use super::source::{self, Source};
 use super::{start, uploads};
 use crate::build::step::{self, Action, Origin, Run};

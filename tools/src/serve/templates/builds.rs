@@ -1,9 +1,9 @@
 //! Starts builds, and records how they end.
 
 use super::build_log::Log;
-use super::catalog::{Build, Built, Reason, Status, not_found};
-use super::names::DEFAULT_TAG;
+use super::names::{self, DEFAULT_TAG};
 use super::recipe::Recipe;
+use super::record::{Build, Built, Reason, Status, not_found};
 use super::resolve::stored;
 use super::{Templates, builder, defaults, pull, source};
 use crate::image::Store;
@@ -26,6 +26,25 @@ struct Job {
     recipe: Recipe,
     policy: Policy,
     log: Log,
+    _building: Building,
+}
+
+/// An entry of `Templates::building`. It is there before the build has its status, and until it has another.
+struct Building(Arc<Templates>, [String; 2]);
+
+impl Building {
+    fn new(templates: &Arc<Templates>, template: &str, build: &str) -> Self {
+        let ids = [names::id_for(template), build.into()];
+        templates.building.lock().push(ids.clone());
+        Self(templates.clone(), ids)
+    }
+}
+
+impl Drop for Building {
+    fn drop(&mut self) {
+        let mut building = self.0.building.lock();
+        building.iter().position(|ids| *ids == self.1).map(|index| building.swap_remove(index));
+    }
 }
 
 impl Templates {
@@ -43,6 +62,7 @@ impl Templates {
             permit.map_err(|_| Error::new(StatusCode::TOO_MANY_REQUESTS, "too many builds are waiting"))?;
         // All of this happens, even if the client goes away.
         blocking(move || {
+            self.catalog.refresh(&template)?;
             let Build { cpu_count, memory_mb, .. } = *self.catalog.get(&template)?.build(&build)?;
             let ceiling = &self.settings.ceiling;
             let policy = ceiling.policy_for(ceiling.grant(Size::default(), Size { cpu_count, memory_mb })?);
@@ -79,6 +99,7 @@ impl Job {
         recipe: Recipe,
         policy: Policy,
     ) -> Result<Self> {
+        let _building = Building::new(&templates, &template, &build);
         let (template, log) = templates.catalog.change(&template, |record| {
             if std::mem::replace(&mut record.build_mut(&build)?.status, Status::Building) != Status::Waiting {
                 return Err(Error::bad_request("the build has been started already"));
@@ -89,7 +110,7 @@ impl Job {
             audit: Some(templates.settings.audit_directory().join(format!("build-{build}.jsonl"))),
             ..policy
         };
-        Ok(Self { templates, template, build, recipe, policy, log })
+        Ok(Self { templates, template, build, recipe, policy, log, _building })
     }
 
     async fn run(self) -> Result<()> {
@@ -99,13 +120,16 @@ impl Job {
             &format!("FROM {:.400}", from_image.iter().chain(from_template).cloned().collect::<String>()),
         );
         // Before the turn is taken, since a default template needs one too.
-        let base = match from_template {
-            Some(name) => Some(templates.clone().obtain(name.clone()).await.map(|found| found.built)),
+        let found = match from_template {
+            Some(name) => Some(templates.clone().obtain(name.clone()).await),
             None => None,
         };
         let _turn = templates.running_builds.acquire().await;
         blocking(move || {
-            let base = base.unwrap_or_else(|| self.base_image());
+            let base = match &found {
+                Some(found) => found.as_ref().map(|it| it.built.clone()).map_err(Error::clone),
+                None => self.base_image(),
+            };
             let outcome = base
                 .map_err(|error| Reason { message: error.message, step: "base".into() })
                 .and_then(|base| {
@@ -118,6 +142,7 @@ impl Job {
                         &self.log,
                     )
                 });
+            drop(found);
             let outcome = self.finish(outcome);
             let error = outcome.as_ref().err().map(|error| &error.message);
             logging::info(
@@ -143,10 +168,7 @@ impl Job {
         let record = |outcome: Result<Built, Reason>| {
             let error = outcome.as_ref().err().map(|reason| Error::internal(&reason.message));
             error.iter().for_each(|error| self.log.add("error", &error.message));
-            self.templates
-                .catalog
-                .change(&self.template, |record| record.finish(&self.build, outcome))
-                .map(|()| error)
+            self.templates.catalog.finish(&self.template, &self.build, outcome).map(|()| error)
         };
         // The template may have been deleted, or have too many tags.
         let recorded = record(outcome)

@@ -1,202 +1,35 @@
-//! The record of each template, with its builds and tags. Each is a file, written before a change is answered.
+//! All templates. Each is a file, written before a change is answered. A replica writes it to the registry first.
 
-use super::names::DEFAULT_TAG;
-use super::source::{self, Source};
-use crate::serve::{Defaults, Error, Result, state, tokens};
+use super::names;
+use super::pins::{Pin, Pins};
+use super::record::{Build, Built, Reason, Record, Status, not_found, too_many};
+use super::{sharing, source};
+use crate::image::Artifact;
+use crate::serve::registry::{Kind, Registry};
+use crate::serve::{Error, Result, state, tokens};
 use crate::text::now;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 const VERSION: u32 = 1;
 const MAX_TEMPLATES: usize = 10_000;
-const MAX_TAGS: usize = 1000;
-/// Of a template's builds that have no tag, the latest ones stay listed.
-const MAX_UNTAGGED: usize = 100;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
-    pub id: String,
-    pub name: Option<String>,
-    pub is_snapshot: bool,
-    pub created: String,
-    /// Oldest first.
-    pub builds: Vec<Build>,
-    pub build_count: u64,
-    pub tags: BTreeMap<String, Tag>,
-    /// These two are written only with another change.
-    pub spawn_count: u64,
-    pub last_spawned: Option<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Tag {
-    pub build: String,
-    pub created: String,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Build {
-    pub id: String,
-    pub status: Status,
-    pub created: String,
-    pub finished: Option<String>,
-    /// The tags that it gets once it is ready.
-    pub wanted_tags: Vec<String>,
-    pub cpu_count: Option<u32>,
-    pub memory_mb: Option<u64>,
-    /// For a snapshot.
-    pub sandbox_id: Option<String>,
-    pub reason: Option<Reason>,
-    /// It is removed when the build loses its last tag.
-    pub result: Option<Built>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Status {
-    Waiting,
-    Building,
-    Ready,
-    Error,
-}
-
-/// Why a build has failed.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Reason {
-    pub message: String,
-    /// `base`, a step's number from 1, or `finalize`.
-    pub step: String,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Built {
-    pub source: Source,
-    /// The id of the image that `source` is, or that it has below it.
-    pub image: String,
-    pub defaults: Defaults,
-    /// With it, `image` has the files from before it ran.
-    pub start: Option<Start>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Start {
-    pub command: Option<String>,
-    pub ready_command: Option<String>,
-}
+/// How often a change is made anew because another replica's has come first.
+const ATTEMPTS: usize = 8;
 
 pub struct Catalog {
     directory: PathBuf,
+    pub registry: Option<Arc<Registry>>,
+    /// Held through a change, and taken before `records`.
+    writer: Mutex<()>,
+    /// Oldest first.
     records: Mutex<Vec<Record>>,
-}
-
-/// A random UUID, which the SDKs expect of a build's id.
-fn new_uuid() -> String {
-    let hex = tokens::new_token();
-    format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..30])
-}
-
-pub fn not_found(name: &str) -> Error {
-    Error::not_found(format!("template '{name:.200}' not found"))
-}
-
-fn too_many(what: &str, most: usize) -> Error {
-    Error::conflict(format!("there would be more than {most} {what}: delete some"))
-}
-
-impl Build {
-    pub fn new(wanted_tags: Vec<String>, cpu_count: Option<u32>, memory_mb: Option<u64>) -> Self {
-        let (id, status, created) = (new_uuid(), Status::Waiting, now());
-        let (finished, sandbox_id, reason, result) = Default::default();
-        Self { id, status, created, finished, wanted_tags, cpu_count, memory_mb, sandbox_id, reason, result }
-    }
-}
-
-impl Record {
-    fn new(name: Option<String>, is_snapshot: bool) -> Self {
-        let (builds, build_count, tags, spawn_count, last_spawned) = Default::default();
-        Self {
-            id: tokens::new_id(),
-            name,
-            is_snapshot,
-            created: now(),
-            builds,
-            build_count,
-            tags,
-            spawn_count,
-            last_spawned,
-        }
-    }
-
-    pub fn is_called(&self, name: &str) -> bool {
-        self.id == name || self.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
-    }
-
-    pub fn build(&self, id: &str) -> Result<&Build> {
-        self.builds
-            .iter()
-            .find(|build| build.id == id)
-            .ok_or_else(|| Error::not_found("the build was not found"))
-    }
-
-    pub fn build_mut(&mut self, id: &str) -> Result<&mut Build> {
-        self.builds
-            .iter_mut()
-            .find(|build| build.id == id)
-            .ok_or_else(|| Error::not_found("the build was not found"))
-    }
-
-    /// A build's id serves as a tag too.
-    pub fn tagged(&self, tag: Option<&str>) -> Result<(&Build, &Built)> {
-        let tag = tag.unwrap_or(DEFAULT_TAG).to_ascii_lowercase();
-        let build = self.build(self.tags.get(&tag).map_or(&tag, |tag| &tag.build)).ok();
-        build.and_then(|build| Some((build, build.result.as_ref()?))).ok_or_else(|| {
-            let name = self.name.as_ref().unwrap_or(&self.id);
-            Error::not_found(format!("template '{name}' has no finished build with the tag '{tag:.200}'"))
-        })
-    }
-
-    pub fn tags_of(&self, build: &str) -> Vec<&String> {
-        self.tags.iter().filter(|(_, tag)| tag.build == build).map(|(name, _)| name).collect()
-    }
-
-    pub fn assign(&mut self, build: &str, tags: Vec<String>) -> Result<()> {
-        self.tags.extend(tags.into_iter().map(|tag| (tag, Tag { build: build.into(), created: now() })));
-        (self.tags.len() <= MAX_TAGS).then_some(()).ok_or_else(|| too_many("tags", MAX_TAGS))
-    }
-
-    pub fn finish(&mut self, id: &str, outcome: Result<Built, Reason>) -> Result<()> {
-        let build = self.build_mut(id)?;
-        let tags = std::mem::take(&mut build.wanted_tags);
-        build.finished = Some(now());
-        match outcome {
-            Ok(built) => (build.status, build.result) = (Status::Ready, Some(built)),
-            Err(reason) => (build.status, build.reason) = (Status::Error, Some(reason)),
-        }
-        if build.status == Status::Ready { self.assign(id, tags) } else { Ok(()) }
-    }
-
-    /// Forgets what no tag keeps.
-    fn trim(&mut self) {
-        let mut untagged = 0;
-        for index in (0..self.builds.len()).rev() {
-            if self.tags_of(&self.builds[index].id).is_empty()
-                && self.builds[index].status != Status::Building
-            {
-                self.builds[index].result = None;
-                untagged += 1;
-                if untagged > MAX_UNTAGGED {
-                    self.builds.remove(index);
-                }
-            }
-        }
-    }
+    pins: Pins,
 }
 
 impl Catalog {
-    /// Builds that the last server left unfinished have failed.
-    pub fn open(directory: PathBuf) -> anyhow::Result<Self> {
+    /// Builds that the last server left unfinished have failed. A replica leaves those of the others alone.
+    pub fn open(directory: PathBuf, registry: Option<Arc<Registry>>) -> anyhow::Result<Self> {
         state::make_directory(&directory)?;
         let mut records = Vec::new();
         for entry in std::fs::read_dir(&directory)? {
@@ -206,16 +39,27 @@ impl Catalog {
             }
         }
         records.sort_by(|one, other| one.created.cmp(&other.created));
-        let catalog = Self { directory, records: Mutex::new(records) };
+        let (writer, pins) = Default::default();
+        let catalog = Self { directory, registry, writer, records: Mutex::new(records), pins };
         for record in catalog.list() {
             for build in record.builds.iter().filter(|build| build.status == Status::Building) {
                 source::remove_build(&build.id);
-                let reason =
-                    Reason { message: "the server stopped during the build".into(), step: "base".into() };
-                catalog.change(&record.id, |record| record.finish(&build.id, Err(reason)))?;
+                if catalog.registry.is_none() {
+                    catalog.abandon(&record.id, &build.id)?;
+                }
             }
         }
         Ok(catalog)
+    }
+
+    /// Fails a build that no server is working on, unless it has ended.
+    pub fn abandon(&self, name: &str, build: &str) -> Result<()> {
+        self.change(name, |record| {
+            let reason =
+                Reason { message: "the server stopped during the build".into(), step: "base".into() };
+            let is_open = record.build(build)?.status == Status::Building;
+            if is_open { record.finish(build, Err(reason)) } else { Ok(()) }
+        })
     }
 
     fn path(&self, id: &str) -> PathBuf {
@@ -241,6 +85,13 @@ impl Catalog {
             .ok_or_else(|| not_found(name))
     }
 
+    /// Like `get`. What the build with this tag has made stays in the stores until the pin is dropped.
+    pub fn get_pinned(&self, name: &str, tag: Option<&str>) -> Result<(Record, Arc<Pin>)> {
+        let records = self.records.lock();
+        let record = records.iter().find(|record| record.is_called(name)).ok_or_else(|| not_found(name))?;
+        Ok((record.clone(), self.pins.pin(&record.tagged(tag)?.0.id)))
+    }
+
     pub fn count_spawn(&self, id: &str) {
         if let Some(record) = self.records.lock().iter_mut().find(|record| record.id == id) {
             (record.spawn_count, record.last_spawned) = (record.spawn_count + 1, Some(now()));
@@ -249,22 +100,46 @@ impl Catalog {
 
     /// Adds a build, and first the template unless one has the name. With a result, it is a snapshot. Returns the template's id.
     pub fn add(&self, name: Option<String>, build: Build, result: Option<Built>) -> Result<String> {
-        let new = Record::new(name.clone(), result.is_some());
-        self.update(name.as_deref().unwrap_or_default(), Some(new), |record| {
-            if record.is_snapshot != result.is_some() {
-                let kind = if record.is_snapshot { "snapshot" } else { "template" };
-                return Err(Error::conflict(format!("a {kind} has that name")));
-            }
-            let id = build.id.clone();
-            record.builds.push(build);
-            record.build_count += 1;
-            result.map(|result| record.finish(&id, Ok(result))).transpose()?;
-            Ok(record.id.clone())
-        })
+        let id =
+            name.as_deref().filter(|_| self.registry.is_some()).map_or_else(tokens::new_id, names::id_for);
+        let new = Record::new(id.clone(), name.clone(), result.is_some());
+        let add = || {
+            self.update(name.as_deref().unwrap_or(&id), Some(new), |record| {
+                if record.is_snapshot != result.is_some() {
+                    let kind = if record.is_snapshot { "snapshot" } else { "template" };
+                    return Err(Error::conflict(format!("a {kind} has that name")));
+                }
+                record.builds.push(build.clone());
+                record.build_count += 1;
+                result.clone().map(|result| record.finish(&build.id, Ok(result))).transpose()?;
+                Ok(record.id.clone())
+            })
+        };
+        self.with_result(&build.id, result.as_ref(), add)
     }
 
-    /// Nothing changes if `change` fails. A record that is left with no build is removed.
-    pub fn change<T>(&self, name: &str, change: impl FnOnce(&mut Record) -> Result<T>) -> Result<T> {
+    /// Records how a build has ended.
+    pub fn finish(&self, name: &str, build: &str, outcome: Result<Built, Reason>) -> Result<()> {
+        let finish = || self.change(name, |record| record.finish(build, outcome.clone()));
+        self.with_result(build, outcome.as_ref().ok(), finish)
+    }
+
+    /// A replica sends what a build has made before `change` lets the others know of it.
+    fn with_result<T>(
+        &self,
+        build: &str,
+        result: Option<&Built>,
+        change: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let Some((registry, built)) = self.registry.as_ref().zip(result) else { return change() };
+        sharing::upload(registry, build, built)?;
+        // After any other failure, the change may have been made.
+        change()
+            .inspect_err(|error| _ = error.status.is_client_error().then(|| sharing::delete(registry, build)))
+    }
+
+    /// Nothing changes if `change` fails, and it may be called again. A record that is left with no build is removed.
+    pub fn change<T>(&self, name: &str, change: impl Fn(&mut Record) -> Result<T>) -> Result<T> {
         self.update(name, None, change)
     }
 
@@ -272,39 +147,88 @@ impl Catalog {
         &self,
         name: &str,
         new: Option<Record>,
-        change: impl FnOnce(&mut Record) -> Result<T>,
+        change: impl Fn(&mut Record) -> Result<T>,
     ) -> Result<T> {
-        let mut records = self.records.lock();
-        let index = records.iter().position(|record| record.is_called(name));
-        if index.is_none() && new.is_some() && records.len() >= MAX_TEMPLATES {
-            return Err(too_many("templates and snapshots", MAX_TEMPLATES));
+        let _writer = self.writer.lock();
+        for _ in 0..ATTEMPTS {
+            let (artifact, known) = (self.copy(name)?, self.get(name).ok());
+            if known.is_none() && new.is_some() && self.records.lock().len() >= MAX_TEMPLATES {
+                return Err(too_many("templates and snapshots", MAX_TEMPLATES));
+            }
+            let old = known.or(new.clone()).ok_or_else(|| not_found(name))?;
+            let mut record = old.clone();
+            let value = change(&mut record)?;
+            record.trim();
+            if let Some(registry) = &self.registry {
+                if !sharing::write(registry, artifact.as_ref(), &mut record)? {
+                    continue;
+                }
+                dropped(&old, &record).for_each(|(build, _)| sharing::delete(registry, build));
+            }
+            return self.replace(&old, record).and(Ok(value));
         }
-        let old = index.map(|index| records[index].clone()).or(new).ok_or_else(|| not_found(name))?;
-        let mut record = old.clone();
-        let value = change(&mut record)?;
-        record.trim();
+        Err(Error::unavailable("other replicas keep changing the template: try again"))
+    }
+
+    /// Brings a replica's copy of a record up to date. It blocks.
+    pub fn refresh(&self, name: &str) -> Result<()> {
+        let Some(registry) = &self.registry else { return Ok(()) };
+        let id = names::id_for(name);
+        let known = self.get(&id).ok().and_then(|record| record.artifact);
+        if registry.get(Kind::Template, &id)?.map(|it| it.digest()) != known {
+            let _writer = self.writer.lock();
+            self.copy(&id)?;
+        }
+        Ok(())
+    }
+
+    /// `refresh`, for one that holds `writer`.
+    fn copy(&self, name: &str) -> Result<Option<Artifact>> {
+        let Some(registry) = &self.registry else { return Ok(None) };
+        let id = names::id_for(name);
+        let (artifact, old) = (registry.get(Kind::Template, &id)?, self.get(&id).ok());
+        let old = old.unwrap_or_else(|| Record::new(id.clone(), None, false));
+        if artifact.as_ref().map(Artifact::digest) != old.artifact {
+            let record =
+                artifact.as_ref().map(|artifact| sharing::read(registry, &id, artifact)).transpose()?;
+            self.replace(&old, record.unwrap_or_else(|| Record::new(id, None, false)))?;
+        }
+        Ok(artifact)
+    }
+
+    /// Stores a record, and removes from this host what only the old one had.
+    fn replace(&self, old: &Record, record: Record) -> Result<()> {
         if record.builds.is_empty() {
-            std::fs::remove_file(self.path(&record.id))?;
+            state::remove(&self.path(&record.id))?;
             // What it names goes next, and must not be missed after a crash of the host.
             std::fs::File::open(&self.directory)?.sync_all()?;
         } else {
             state::write(&self.path(&record.id), VERSION, &record)?;
         }
-        let place = index.map_or(records.len()..records.len(), |index| index..index + 1);
-        records.splice(place, (!record.builds.is_empty()).then(|| record.clone()));
-        drop(records);
-        for build in &old.builds {
-            let now = record.build(&build.id).ok();
-            match build.result.as_ref().filter(|_| now.is_none_or(|now| now.result.is_none())) {
-                Some(result) if old.is_snapshot => result.source.remove(),
-                Some(_) => source::remove_build(&build.id),
-                None => {}
-            }
-            if now.is_none() {
-                // A snapshot has no log.
-                let _ = std::fs::remove_file(self.log_path(&build.id));
-            }
+        let (mut records, mut kept) = (self.records.lock(), record.clone());
+        if let Some(index) = records.iter().position(|it| it.id == record.id) {
+            let Record { spawn_count, last_spawned, .. } = records.remove(index);
+            (kept.spawn_count, kept.last_spawned) =
+                (spawn_count, last_spawned).max((kept.spawn_count, kept.last_spawned));
         }
-        Ok(value)
+        let place = records.partition_point(|it| it.created <= record.created);
+        records.splice(place..place, (!record.builds.is_empty()).then_some(kept));
+        drop(records);
+        for (build, built) in dropped(old, &record) {
+            let (id, snapshot) = (build.to_owned(), old.is_snapshot.then(|| built.source.clone()));
+            let remove = move || snapshot.map_or_else(|| source::remove_build(&id), |it| it.remove());
+            self.pins.when_free(build, remove);
+        }
+        for build in old.builds.iter().filter(|build| record.build(&build.id).is_err()) {
+            // A snapshot has no log.
+            let _ = std::fs::remove_file(self.log_path(&build.id));
+        }
+        Ok(())
     }
+}
+
+/// The builds that have lost their results, with those.
+fn dropped<'a>(old: &'a Record, new: &'a Record) -> impl Iterator<Item = (&'a str, &'a Built)> {
+    let is_dropped = |build: &&Build| new.build(&build.id).ok().is_none_or(|now| now.result.is_none());
+    old.builds.iter().filter(is_dropped).filter_map(|build| Some((build.id.as_str(), build.result.as_ref()?)))
 }

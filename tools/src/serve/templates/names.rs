@@ -1,6 +1,6 @@
 //! Names and tags of templates.
 
-use crate::serve::{Error, Result};
+use crate::serve::{Error, Result, tokens};
 
 /// The tag of a name that has none.
 pub const DEFAULT_TAG: &str = "default";
@@ -11,6 +11,12 @@ const MAX_LENGTH: usize = 128;
 /// Splits `NAME[:TAG]`.
 pub fn split(text: &str) -> (&str, Option<&str>) {
     text.split_once(':').map_or((text, None), |(name, tag)| (name, Some(tag)))
+}
+
+/// The id that a template has among replicas, given that or `NAME[:TAG]`. So both lead to the same artifact.
+pub fn id_for(text: &str) -> String {
+    let name = split(text).0.to_ascii_lowercase();
+    if tokens::is_id(&name) { name } else { tokens::id_of(&name) }
 }
 
 /// The templates that the server makes itself.

@@ -1,10 +1,11 @@
 //! Finds what a name stands for: a template or a snapshot, or else an image. What is missing is pulled or made.
 
 use super::accounts::{Accounts, USER};
-use super::catalog::{Built, not_found};
 use super::names::{self, BASE, DEFAULT_TAG};
+use super::pins::Pin;
+use super::record::{Built, not_found};
 use super::source::{self, Source};
-use super::{Template, Templates, builder, pull};
+use super::{Template, Templates, builder, pull, sharing};
 use crate::image::{self, Image, Reference, Store};
 use crate::serve::{Defaults, Error, Result, blocking, logging};
 use axum::http::StatusCode;
@@ -17,6 +18,8 @@ use std::time::Duration;
 /// The SDKs give a request 60 seconds.
 const PATIENCE: Duration = Duration::from_secs(50);
 const MAX_JOBS: usize = 16;
+/// What has been made or fetched may be replaced by another replica before it is used.
+const ATTEMPTS: usize = 3;
 
 pub struct Found {
     id: String,
@@ -24,12 +27,15 @@ pub struct Found {
     cpu_count: Option<u32>,
     memory_mb: Option<u64>,
     pub built: Built,
+    pin: Option<Arc<Pin>>,
 }
 
 enum Lookup {
     Found(Box<Found>),
     MissingImage(String),
     MissingDefault(String),
+    /// Another replica has made it. With the build's id, and whether it is a client's snapshot.
+    MissingBuild(String, bool, Box<Found>),
 }
 
 impl Templates {
@@ -40,9 +46,10 @@ impl Templates {
                 format!("template '{name}' is being pulled or built, as on its first use: try again later");
             Error::new(StatusCode::SERVICE_UNAVAILABLE, message)
         })?;
-        let Found { id, alias, cpu_count, memory_mb, built: Built { source, image, defaults, .. } } = found?;
+        let Found { id, alias, cpu_count, memory_mb, built: Built { source, image, defaults, .. }, pin } =
+            found?;
         self.catalog.count_spawn(&id);
-        Ok(Template { id, alias, source, image, defaults, cpu_count, memory_mb })
+        Ok(Template { id, alias, source, image, defaults, cpu_count, memory_mb, pin })
     }
 
     /// It is boxed, since a default template is built from another.
@@ -52,19 +59,33 @@ impl Templates {
             move || this.look_up(&name)
         };
         Box::pin(async move {
-            let this = self.clone();
-            match blocking(look_up.clone()).await? {
-                Lookup::Found(found) => return Ok(*found),
-                Lookup::MissingDefault(name) => self.once(name.clone(), this.make_default(name)).await?,
-                Lookup::MissingImage(image) => {
-                    self.once(image.clone(), blocking(move || this.import(&image))).await?
+            let mut failure = None;
+            for _ in 0..ATTEMPTS {
+                let this = self.clone();
+                match blocking(look_up.clone()).await? {
+                    Lookup::Found(found) => return Ok(*found),
+                    Lookup::MissingDefault(name) => self.once(name.clone(), this.make_default(name)).await?,
+                    Lookup::MissingImage(image) => {
+                        self.once(image.clone(), blocking(move || this.import(&image))).await?
+                    }
+                    Lookup::MissingBuild(build, is_snapshot, found) => {
+                        let (name, job) = (build.clone(), move || this.fetch(&build, &found, is_snapshot));
+                        failure = self.once(name, blocking(job)).await.err();
+                    }
                 }
             }
             match blocking(look_up).await? {
                 Lookup::Found(found) => Ok(*found),
-                _ => Err(not_found(&name)),
+                _ => Err(failure.unwrap_or_else(|| not_found(&name))),
             }
         })
+    }
+
+    fn fetch(&self, build: &str, found: &Found, is_snapshot: bool) -> Result<()> {
+        self.catalog
+            .registry
+            .iter()
+            .try_for_each(|it| sharing::download(it, build, &found.built, is_snapshot))
     }
 
     /// Starts a job unless one has the same name, and waits for that.
@@ -125,14 +146,25 @@ impl Templates {
         let operators = self.settings.default_template.as_deref().filter(|_| is_base);
         let text = operators.map_or(given, |text| self.imported.get().map_or(text, String::as_str));
         let (name, tag) = names::split(text);
-        let record = self.catalog.get(name).and_then(|record| {
-            let (build, built) = record.tagged(tag)?;
-            let (id, alias, built) = (record.id.clone(), record.name.clone(), built.clone());
-            Ok(Found { id, alias, cpu_count: build.cpu_count, memory_mb: build.memory_mb, built })
-        });
-        let error = match record {
-            Ok(found) => return Ok(Lookup::Found(found.into())),
-            Err(error) => error,
+        // While the registry is away, a replica goes by what it has.
+        let refreshed = if name.contains('/') { Ok(()) } else { self.catalog.refresh(name) };
+        let error = match self.catalog.get_pinned(name, tag) {
+            Ok((record, pin)) => {
+                let (build, built) = record.tagged(tag)?;
+                let (id, alias, cpu_count, memory_mb) =
+                    (record.id.clone(), record.name.clone(), build.cpu_count, build.memory_mb);
+                let found =
+                    Found { id, alias, cpu_count, memory_mb, built: built.clone(), pin: Some(pin) }.into();
+                return Ok(
+                    match self.catalog.registry.is_none()
+                        || sharing::is_here(&build.id, built, record.is_snapshot)?
+                    {
+                        true => Lookup::Found(found),
+                        false => Lookup::MissingBuild(build.id.clone(), record.is_snapshot, found),
+                    },
+                );
+            }
+            Err(error) => refreshed.err().unwrap_or(error),
         };
         if operators.is_none() && names::is_default(name) && tag.is_none_or(|tag| tag == DEFAULT_TAG) {
             return Ok(Lookup::MissingDefault(name.to_ascii_lowercase()));
@@ -152,7 +184,8 @@ impl Templates {
             Some(image) => {
                 let (alias, cpu_count, memory_mb) = (is_base.then(|| BASE.into()), None, None);
                 Ok(Lookup::Found(
-                    Found { id, alias, cpu_count, memory_mb, built: self.describe(&image)? }.into(),
+                    Found { id, alias, cpu_count, memory_mb, built: self.describe(&image)?, pin: None }
+                        .into(),
                 ))
             }
             None if may_pull => Ok(Lookup::MissingImage(text.into())),

@@ -1,7 +1,7 @@
 //! The routes of templates, builds, tags and uploads.
 
-use super::catalog::{Build, Record, Status};
 use super::names::{self, DEFAULT_TAG};
+use super::record::{Build, Record, Status, not_found};
 use super::{Templates, build_log, uploads};
 use crate::image::Store;
 use crate::policy::DEFAULT_DISK;
@@ -148,7 +148,7 @@ async fn request_build(With(templates): With, body: Bytes) -> Reply {
 }
 
 async fn offer_upload(With(templates): With, Path((name, hash)): Path<(String, String)>) -> Reply {
-    templates.catalog.get(&name)?;
+    templates.current(&name).await?;
     let url = format!("{}/uploads?token={}", templates.settings.url, templates.uploads.offer(hash.clone())?);
     let is_present = blocking(move || uploads::find(&Store::open()?, &hash)).await?.is_some();
     Ok((StatusCode::CREATED, Json(json!({"present": is_present, "url": url}))))
@@ -173,7 +173,13 @@ async fn start_build(
 
 async fn build_status(With(templates): With, Path((name, build)): Path<(String, String)>, uri: Uri) -> Reply {
     // The status is read first, so the log of a build that has ended is whole.
-    let (record, paging) = (templates.catalog.get(&name)?, query::<Paging>(&uri)?);
+    let (mut record, paging) = (templates.current(&name).await?, query::<Paging>(&uri)?);
+    // Had any other replica been working on it, the request would have gone there.
+    if record.build(&build)?.status == Status::Building && !templates.is_building(&build) {
+        let (this, id, build) = (templates.clone(), record.id, build.clone());
+        record =
+            blocking(move || this.catalog.abandon(&id, &build).and_then(|()| this.catalog.get(&id))).await?;
+    }
     let Build { id, status, reason, .. } = record.build(&build)?;
     let path = templates.catalog.log_path(id);
     let entries = blocking(move || build_log::read(&path, paging.logs_offset, paging.limit())).await?;
@@ -183,13 +189,14 @@ async fn build_status(With(templates): With, Path((name, build)): Path<(String, 
 }
 
 async fn list(With(templates): With, uri: Uri) -> Result<Response> {
+    templates.refresh_all().await?;
     let records = templates.catalog.list();
     let describe = |record| Some(merged(build_json(&templates, main_build(record)?), record_json(record)));
     Ok(query::<Paging>(&uri)?.reply(records.iter().filter(|record| !record.is_snapshot).filter_map(describe)))
 }
 
 async fn describe(With(templates): With, Path(name): Path<String>) -> Reply {
-    let record = templates.catalog.get(names::split(&name).0)?;
+    let record = templates.current(&name).await?;
     let default = record
         .tagged(None)
         .iter()
@@ -199,7 +206,7 @@ async fn describe(With(templates): With, Path(name): Path<String>) -> Reply {
 }
 
 async fn list_builds(With(templates): With, Path(name): Path<String>, uri: Uri) -> Result<Response> {
-    let record = templates.catalog.get(names::split(&name).0)?;
+    let record = templates.current(&name).await?;
     // A list comes with commas, or as a repeated key.
     let passes = |key: &str, values: &[&str]| {
         let pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
@@ -222,10 +229,7 @@ async fn remove(With(templates): With, Path(text): Path<String>) -> Result<Statu
         let (name, tag) = names::split(&text);
         templates.catalog.change(name, |record| {
             if let Some(tag) = tag {
-                record
-                    .tags
-                    .remove(&tag.to_ascii_lowercase())
-                    .ok_or_else(|| super::catalog::not_found(&text))?;
+                record.tags.remove(&tag.to_ascii_lowercase()).ok_or_else(|| not_found(&text))?;
             }
             if tag.is_none()
                 || record.tags.is_empty() && record.builds.iter().all(|it| it.status != Status::Building)
@@ -240,7 +244,7 @@ async fn remove(With(templates): With, Path(text): Path<String>) -> Result<Statu
 
 async fn find_alias(With(templates): With, Path(text): Path<String>) -> Reply {
     let (name, tag) = names::split(&text);
-    let id = match templates.catalog.get(name) {
+    let id = match templates.current(name).await {
         // It is made when it is first used.
         _ if names::is_default(name) && tag.is_none_or(|tag| tag == DEFAULT_TAG) => name.into(),
         // A caller that is told that it exists will not build it.
@@ -294,7 +298,7 @@ async fn remove_tags(With(templates): With, body: Bytes) -> Result<StatusCode> {
 }
 
 async fn list_tags(With(templates): With, Path(name): Path<String>) -> Reply {
-    let record = templates.catalog.get(names::split(&name).0)?;
+    let record = templates.current(&name).await?;
     let tags = record
         .tags
         .iter()

@@ -1,7 +1,7 @@
 //! The snapshots that clients ask for. Each is a build of a template, which need not have a name.
 
-use super::catalog::{Build, Built};
 use super::names::{self, DEFAULT_TAG};
+use super::record::{Build, Built};
 use super::{Source, Templates};
 use crate::serve::{Defaults, Result};
 

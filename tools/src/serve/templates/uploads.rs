@@ -83,6 +83,10 @@ impl Uploads {
         Ok(token)
     }
 
+    pub fn has_offered(&self, token: &str) -> bool {
+        self.0.lock().contains_key(&sha256(&[token.as_bytes()]))
+    }
+
     pub async fn receive(&self, token: &str, body: Body) -> Result<StatusCode> {
         let offered = self.0.lock().remove(&sha256(&[token.as_bytes()]));
         let (hash, _) = offered

@@ -4,6 +4,10 @@
 //! two steps leaves what `recover` can read: a sandbox runs if its supervisor does, is paused if its snapshot exists, and
 //! otherwise has ended.
 
+mod publishing;
+
+pub use publishing::read_published;
+
 use super::ceiling::Size;
 use super::network::Network;
 use super::record::{self, Record};
@@ -11,16 +15,19 @@ use super::supervisors::{self, Slot, Supervisors};
 use super::templates::Source;
 use super::usage::Samples;
 use super::{Error, Result, Sandbox, blocking, logging, state};
+use crate::image::Artifact;
 use crate::snapshot::Store;
 use client::{Client, ErrorKind};
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::json;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// How long a pause may take, and a little longer than a supervisor gives the one at its deadline.
 const END_TIMEOUT: Duration = Duration::from_secs(660);
+/// How often a supervisor that is past its deadline is asked whether its save has failed.
+const END_POLL: Duration = Duration::from_millis(100);
 /// For this long after a request, a sandbox counts as in use.
 const IN_USE: Duration = Duration::from_secs(60);
 
@@ -32,6 +39,8 @@ pub struct Lifecycle {
     /// It changes only under a `Turn`, as does `run`.
     record: Mutex<Arc<Record>>,
     run: Mutex<Run>,
+    /// The artifact that the record names, until the registry is known to have it.
+    unsent: Mutex<Option<Arc<Artifact>>>,
     pub samples: Mutex<Samples>,
     /// Held while a tick's work on it is under way, so that the next tick adds none.
     pub maintenance: tokio::sync::Mutex<()>,
@@ -39,7 +48,17 @@ pub struct Lifecycle {
 
 enum Run {
     Starting,
-    Running { sandbox: Arc<Sandbox>, due: Instant, last_request: Option<Instant>, _slot: Slot },
+    Running {
+        sandbox: Arc<Sandbox>,
+        due: Instant,
+        last_request: Option<Instant>,
+        slot: Slot,
+    },
+    /// The save at its deadline has failed. Its supervisor holds it still, and tries again.
+    Unsaved {
+        client: Client,
+        slot: Slot,
+    },
     Paused,
     Ended,
 }
@@ -68,6 +87,7 @@ impl Lifecycle {
             turn: Mutex::default(),
             record,
             run,
+            unsent: Mutex::default(),
             samples: Mutex::default(),
             maintenance: Default::default(),
         })
@@ -82,7 +102,7 @@ impl Lifecycle {
         match *self.run.lock() {
             Run::Starting => State::Starting,
             Run::Running { .. } => State::Running,
-            Run::Paused => State::Paused,
+            Run::Unsaved { .. } | Run::Paused => State::Paused,
             Run::Ended => State::Ended,
         }
     }
@@ -91,6 +111,11 @@ impl Lifecycle {
     fn current(&self) -> Option<(Arc<Sandbox>, Instant)> {
         let Run::Running { sandbox, due, .. } = &*self.run.lock() else { return None };
         Some((sandbox.clone(), *due))
+    }
+
+    fn unsaved(&self) -> Option<Client> {
+        let Run::Unsaved { client, .. } = &*self.run.lock() else { return None };
+        Some(client.clone())
     }
 
     /// The run that a request is to go to, unless that is ending.
@@ -113,6 +138,11 @@ impl Lifecycle {
             Some((_, due)) => due <= Instant::now(),
             None => self.state() == State::Paused && expires_at().is_some_and(|it| it <= record::now()),
         }
+    }
+
+    /// Whether `catch_up` has something to do.
+    pub fn has_work_due(&self) -> bool {
+        self.is_overdue() || self.awaits_publishing()
     }
 
     /// Adds to `samples`, if it runs. It blocks.
@@ -142,7 +172,9 @@ impl Lifecycle {
 
     /// Takes a turn for the sake of its catching up.
     pub fn catch_up(self: &Arc<Self>) {
-        if let Some(error) = self.turn().err().filter(|error| error.status.is_server_error()) {
+        if let Some(error) =
+            self.turn().and_then(|turn| turn.publish()).err().filter(|error| error.status.is_server_error())
+        {
             logging::write("error", &error.message, json!({"sandbox": self.id}));
         }
     }
@@ -203,12 +235,7 @@ impl Turn<'_> {
 
     fn set_running(&self, client: Client, timeout: Duration, slot: Slot) {
         let (sandbox, lifecycle) = (self.sandbox_on(client.clone()), self.lifecycle.clone());
-        self.set_run(Run::Running {
-            sandbox,
-            due: Instant::now() + timeout,
-            last_request: None,
-            _slot: slot,
-        });
+        self.set_run(Run::Running { sandbox, due: Instant::now() + timeout, last_request: None, slot });
         tokio::spawn(async move {
             // If the host cannot watch it, the next turn notices its end.
             if supervisors::ended(client).await.is_ok() {
@@ -224,36 +251,107 @@ impl Turn<'_> {
         {
             // A save waits for the transfers of files, which this cuts.
             sandbox.end();
-            supervisors::has_ended(&sandbox.client, END_TIMEOUT);
-            self.conclude(if is_due { "timed_out" } else { "died" })?;
+            match self.wait_for_end(&sandbox.client) {
+                true => self.conclude(if is_due { "timed_out" } else { "died" })?,
+                false => self.set_unsaved(),
+            }
         }
-        if self.is_paused() && !Store::open()?.has(&self.record().snapshot()) {
-            return self.remove("died");
+        match self.lifecycle.unsaved() {
+            Some(client) if supervisors::has_ended(&client, Duration::ZERO) => self.conclude("died")?,
+            None if self.is_paused() && !self.is_saved()? => return self.remove("died"),
+            _ => {}
         }
         if self.is_paused() && self.lifecycle.is_overdue() { self.remove("expired") } else { Ok(()) }
+    }
+
+    fn is_saved(&self) -> Result<bool> {
+        Ok(self.record().artifact.is_some() || Store::open()?.has(&self.record().snapshot()))
+    }
+
+    /// Returns false if the supervisor has paused the sandbox instead, since it cannot save it.
+    fn wait_for_end(&self, client: &Client) -> bool {
+        let (started, may_be_saved) = (Instant::now(), self.record().options.auto_pause);
+        while !supervisors::has_ended(client, END_POLL) && started.elapsed() < END_TIMEOUT {
+            if may_be_saved && client.is_paused() {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn set_unsaved(&self) {
+        let mut run = self.lifecycle.run.lock();
+        *run = match std::mem::replace(&mut *run, Run::Paused) {
+            Run::Running { sandbox, slot, .. } => Run::Unsaved { client: sandbox.client.clone(), slot },
+            other => other,
+        };
+        drop(run);
+        self.note("unsaved");
+    }
+
+    /// Lets an unsaved sandbox run on.
+    fn resume_unsaved(&self, client: Client, timeout: Duration) -> Result<()> {
+        let record = self.changed(|record| record.begin_run(timeout));
+        supervisors::set_deadline(&client, &record, timeout).map_err(|error| match error.kind {
+            ErrorKind::WrongState | ErrorKind::NotRunning => {
+                Error::unavailable("the sandbox is being saved: try again")
+            }
+            _ => error.into(),
+        })?;
+        let (options, ceiling) = (&record.options, &self.supervisors.settings.ceiling);
+        client.set_filter(options.network.filter(options.allows_internet, ceiling))?;
+        // The supervisor has resumed it even if a full disk keeps it from recording that.
+        client.resume().or_else(|error| if client.is_paused() { Err(error) } else { Ok(()) })?;
+        client.thaw()?;
+        let (sandbox, mut run) = (self.sandbox_on(client), self.lifecycle.run.lock());
+        *run = match std::mem::replace(&mut *run, Run::Paused) {
+            Run::Unsaved { slot, .. } => {
+                Run::Running { sandbox, due: Instant::now() + timeout, last_request: None, slot }
+            }
+            other => other,
+        };
+        drop(run);
+        self.note("resumed");
+        // Likewise for the record. A later server would only find the deadline passed, and pause it.
+        if let Err(error) = self.store(record.clone()) {
+            logging::write("error", &error.message, json!({"sandbox": record.id}));
+            *self.lifecycle.record.lock() = record.into();
+        }
+        Ok(())
     }
 
     /// Acts on the end of a supervisor that the server did not kill.
     fn conclude(&self, event: &'static str) -> Result<()> {
         self.supervisors.reap(&self.lifecycle.id)?;
-        if !Store::open()?.has(&self.record().snapshot()) {
+        if !self.is_saved()? {
             return self.remove(event);
         }
-        if self.lifecycle.state() == State::Running {
+        if self.lifecycle.state() != State::Starting {
             self.note("paused");
         }
         self.set_run(Run::Paused);
         Ok(())
     }
 
-    /// The record goes last, so that a crash leaves nothing that has none.
+    /// Ends a sandbox that does not run.
     fn remove(&self, event: &'static str) -> Result<()> {
+        if self.lifecycle.unsaved().is_some() {
+            self.supervisors.kill(&self.lifecycle.id)?;
+        }
+        self.claim(false)?;
+        self.forget(event)
+    }
+
+    /// Removes all that this server has of it. The record goes last, so that a crash leaves nothing that has none.
+    fn forget(&self, event: &'static str) -> Result<()> {
         let record = self.record();
         self.remove_snapshot()?;
         record.own_image.iter().for_each(Source::remove);
+        let removed = state::remove(&self.path());
+        // From now on the same id may be adopted again.
         self.set_run(Run::Ended);
         self.note(event);
-        Ok(state::remove(&self.path())?)
+        Ok(removed?)
     }
 
     fn remove_snapshot(&self) -> Result<()> {
@@ -313,6 +411,10 @@ impl Turn<'_> {
     }
 
     pub fn pause(&self, keeps_memory: bool) -> Result<()> {
+        self.save(keeps_memory, None)
+    }
+
+    fn save(&self, keeps_memory: bool, evicted_until: Option<SystemTime>) -> Result<()> {
         let (sandbox, name) = (self.running()?, self.record().snapshot());
         // The deadline must not come in the middle of the save, nor early if the server dies meanwhile.
         supervisors::set_deadline(
@@ -328,15 +430,18 @@ impl Turn<'_> {
             sandbox.client.freeze()?;
             Store::open()?.save(&sandbox.client, &name, true)
         };
-        if let Err(error) = save() {
+        let saved = save().map_err(Error::from).and_then(|()| self.upload());
+        let layers = saved.map_err(|error| {
             // The first error is the one to report.
-            let _ = self.run_on(&sandbox.client);
-            return Err(error.context("cannot pause the sandbox").into());
-        }
+            let _ = [self.remove_snapshot(), self.run_on(&sandbox.client)];
+            Error::new(error.status, format!("cannot pause the sandbox: {error}"))
+        })?;
         self.supervisors.kill(&sandbox.id)?;
         self.set_run(Run::Paused);
         self.note("paused");
-        self.store(self.changed(|record| (record.end_at, record.reboots) = (record::now(), !keeps_memory)))
+        let record = self.changed(|_| ());
+        self.store(Record { end_at: record::now(), reboots: !keeps_memory, evicted_until, ..record })?;
+        layers.map_or(Ok(()), |layers| self.publish_with(layers))
     }
 
     /// Undoes a pause that has failed.
@@ -355,15 +460,25 @@ impl Turn<'_> {
         if !self.is_paused() {
             return Ok(false);
         }
-        let (paused, ceiling) = (self.record(), &self.supervisors.settings.ceiling);
-        let size = ceiling.grant(size, paused.options.size)?;
-        let (slot, mut record) = (self.supervisors.reserve()?, self.changed(|it| it.options.size = size));
+        let ceiling = &self.supervisors.settings.ceiling;
+        let timeout = timeout.min(ceiling.lifetime());
+        if let Some(client) = self.lifecycle.unsaved() {
+            if !keeps_memory || size.cpu_count.is_some() || size.memory_mb.is_some() {
+                return Err(Error::conflict(
+                    "the sandbox could not be saved, so it can only run on as it is",
+                ));
+            }
+            return self.resume_unsaved(client, timeout).and(Ok(true));
+        }
+        let (size, slot) = (ceiling.grant(size, self.record().options.size)?, self.supervisors.reserve()?);
+        // If the start fails, the next tick publishes it again.
+        self.claim(true)?;
+        let (paused, mut record) = (self.record(), self.changed(|it| it.options.size = size));
         let (reboots, mut source) = (paused.reboots || !keeps_memory, Source::Snapshot(paused.snapshot()));
         if reboots {
             (source, record.options.image) = self.supervisors.commit_paused(&paused)?;
             record.own_image = Some(source.clone());
         }
-        let timeout = timeout.min(ceiling.lifetime());
         record.begin_run(timeout);
         let start = || {
             let client = self.supervisors.start(&record, &source, timeout)?;
@@ -375,6 +490,12 @@ impl Turn<'_> {
         let removed = self.remove_snapshot();
         paused.own_image.iter().filter(|_| reboots).for_each(Source::remove);
         self.arm_auto_pause().and(removed).and(Ok(true))
+    }
+
+    /// Resumes it if only the end of its replica has paused it.
+    pub fn resume_if_evicted(&self) -> Result<()> {
+        let left = self.record().time_left_after_eviction();
+        left.map_or(Ok(()), |left| self.resume(left, true, Size::default()).map(drop))
     }
 
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
@@ -392,12 +513,12 @@ impl Turn<'_> {
         if let Ok(sandbox) = self.running() {
             sandbox.client.set_filter(network.filter(allows_internet, ceiling))?;
         }
-        self.store(
+        self.amend(
             self.changed(|it| (it.options.network, it.options.allows_internet) = (network, allows_internet)),
         )
     }
 
     pub fn set_retention(&self, retention: Option<Duration>) -> Result<()> {
-        self.store(self.changed(|record| record.options.retention = retention))
+        self.amend(self.changed(|record| record.options.retention = retention))
     }
 }

@@ -1,13 +1,15 @@
 //! Signed URLs of `/files`, which stand in for the access token.
 
-use crate::serve::{Error, Result, tokens};
+use super::{Error, Result, tokens};
 use axum::extract::Request;
 use axum::http::Method;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Signature {
     given: String,
     /// `PATH:OPERATION:USER`
