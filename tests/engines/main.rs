@@ -40,7 +40,14 @@ macro_rules! engine_test {
 engine_test!(docker_with_runc, "docker", "runc", "docker.cases");
 engine_test!(docker_with_cloison, "docker", "cloison", "docker.cases", "docker-cloison.cases");
 engine_test!(containerd_with_runc, "containerd", "runc", "containerd.cases");
-engine_test!(containerd_with_our_shim, "containerd", "shim", "containerd.cases", "containerd-cloison.cases");
+engine_test!(
+    containerd_with_our_shim,
+    "containerd",
+    "shim",
+    "containerd.cases",
+    "containerd-cloison.cases",
+    "shim.cases"
+);
 engine_test!(
     containerd_with_the_runc_shim,
     "containerd",

@@ -8,6 +8,9 @@
 /// Small helpers for locks and errors.
 mod util;
 
+/// Logging programs.
+mod logger;
+
 /// A process's FIFOs and log file.
 mod streams;
 
@@ -26,12 +29,16 @@ mod process;
 /// Acting on the container.
 mod runtime;
 
+/// What the runtime supports.
+mod info;
+
 /// containerd's task API.
 mod service;
 
 use containerd_shim::publisher::RemotePublisher;
 use containerd_shim::{Config, DeleteResponse, ExitSignal, Flags, Result, StartOpts};
 use runtime::Runtime;
+use std::process::ExitCode;
 use std::sync::Arc;
 
 const RUNTIME: &str = "io.containerd.cloison.v1";
@@ -75,6 +82,18 @@ impl containerd_shim::Shim for Shim {
     }
 }
 
-fn main() {
-    containerd_shim::run::<Shim>(RUNTIME, None);
+fn main() -> ExitCode {
+    match containerd_shim::parse(&Vec::from_iter(std::env::args_os().skip(1))) {
+        Ok(Flags { version: true, .. }) => {
+            println!("{} {}", env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"))
+        }
+        Ok(Flags { info: true, .. }) => {
+            if let Err(error) = info::print(RUNTIME) {
+                eprintln!("{RUNTIME}: {error}");
+                return ExitCode::FAILURE;
+            }
+        }
+        _ => containerd_shim::run::<Shim>(RUNTIME, None),
+    }
+    ExitCode::SUCCESS
 }

@@ -56,6 +56,10 @@ impl OomWatcher {
         Some(())
     }
 
+    pub fn has_reported(&self) -> bool {
+        *crate::util::lock(&self.kills) > 0
+    }
+
     /// Checks after each notification, until the cgroup has gone.
     pub fn follow(&self, report: impl Fn()) {
         while self.check(&report).is_some() {

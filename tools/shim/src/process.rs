@@ -21,7 +21,7 @@ pub struct Process {
     ended: Condvar,
 }
 
-/// A process's state. It stays locked until a change has been published, so that events come in order.
+/// A process's state. It stays locked until a change has been queued for publishing, so that events come in order.
 #[derive(Default)]
 pub struct State {
     pub status: Status,

@@ -26,6 +26,12 @@ pub struct Runtime {
     pub bundle: PathBuf,
 }
 
+/// The `cloison` beside the shim, or else that in `PATH`.
+pub fn binary() -> PathBuf {
+    let beside = std::env::current_exe().map(|own| own.with_file_name(BINARY)).ok();
+    beside.filter(|path| path.exists()).unwrap_or(BINARY.into())
+}
+
 fn memory_file() -> Result<File> {
     Ok(rustix::fs::memfd_create("stream", MemfdFlags::CLOEXEC).map_err(failed("make a file"))?.into())
 }
@@ -60,10 +66,8 @@ impl Runtime {
         Path::new(ROOT).join(&self.namespace)
     }
 
-    /// The `cloison` beside the shim, or else that in `PATH`.
     fn command(&self) -> Command {
-        let beside = std::env::current_exe().map(|own| own.with_file_name(BINARY)).ok();
-        let mut command = Command::new(beside.filter(|path| path.exists()).unwrap_or(BINARY.into()));
+        let mut command = Command::new(binary());
         command.arg("--root").arg(self.root());
         command
     }

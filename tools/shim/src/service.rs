@@ -69,9 +69,11 @@ impl Service {
     /// Runs the verb that leaves the process's host process behind, and starts a thread that publishes its exit.
     fn launch(&self, process: &Arc<Process>, state: &mut State, verb: &[&OsStr]) -> Result<()> {
         let (exits, name) = (monitor_subscribe(Topic::Pid)?, &process.name);
-        let pid = state
-            .streams
-            .connect(&process.io, name, |child_streams| self.runtime.launch(name, verb, child_streams))?;
+        let id = if process.is_first() { &self.runtime.id } else { &process.exec_id };
+        let pid =
+            state.streams.connect(&process.io, name, [id, &self.runtime.namespace], |child_streams| {
+                self.runtime.launch(name, verb, child_streams)
+            })?;
         state.pid = pid;
         let (events, container_id) = (self.events.clone(), self.id());
         let report_oom =
@@ -90,7 +92,12 @@ impl Service {
                 execs.iter().for_each(|exec| exec.wait_for_exec());
             }
             // Kubernetes says OOMKilled only if it hears of that first.
-            watcher.and_then(|watcher| watcher.check(report_oom));
+            if let Some(watcher) = watcher {
+                watcher.check(report_oom);
+                if watcher.has_reported() {
+                    events.flush();
+                }
+            }
             let mut state = process.state();
             process.end(&mut state, exit_status);
             let id = if process.is_first() { container_id.clone() } else { process.exec_id.clone() };
@@ -338,6 +345,7 @@ impl Task for Service {
 
     fn shutdown(&self, _: &TtrpcContext, _: ShutdownRequest) -> TtrpcResult<Empty> {
         if self.find("").is_err() {
+            self.events.flush();
             self.exit.signal();
         }
         Ok(Empty::new())

@@ -1,5 +1,6 @@
-//! Connecting a process to the FIFOs or the file that containerd names.
+//! Connecting a process to the FIFOs, the file or the logging program that containerd names.
 
+use crate::logger::Logger;
 use crate::util::failed;
 use containerd_shim::protos::events::task::TaskIO;
 use containerd_shim::{Error, Result};
@@ -18,7 +19,7 @@ use std::time::{Duration, Instant};
 
 /// How long containerd's client may take to open its end of a FIFO.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long the client may take to read a terminal's last output.
+/// How long the client may take to read the last output.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -36,7 +37,8 @@ pub struct Streams {
     /// Keeps the input from ending when a client detaches.
     input_writer: Option<File>,
     master: Option<File>,
-    screen_relay: Option<JoinHandle<()>>,
+    /// The threads that finish once all output has arrived: a terminal's relay, and a logger's reaper.
+    drains: Vec<JoinHandle<()>>,
 }
 
 fn open(path: &str, flags: OFlags) -> rustix::io::Result<File> {
@@ -51,9 +53,7 @@ fn open_output(address: &str) -> Result<Option<File>> {
         ("fifo", path) => open_fifo(path),
         ("file", path) => (Path::new(path).parent().map_or(Ok(()), std::fs::create_dir_all))
             .and_then(|()| File::options().append(true).create(true).open(path)),
-        (scheme, _) => {
-            return Err(Error::InvalidArgument(format!("{scheme}:// logs need containerd's runc shim")));
-        }
+        (scheme, _) => return Err(Error::InvalidArgument(format!("{scheme}:// logs are not supported"))),
     };
     file.map(Some).map_err(failed(format!("open {address}")))
 }
@@ -91,26 +91,36 @@ fn receive_master(listener: &UnixListener) -> io::Result<File> {
 }
 
 impl Streams {
-    /// `launch` makes the process. `name` is for a socket in the bundle, which is the current directory.
+    /// `launch` makes the process. `name` is for a socket in the bundle, which is the current directory. A logger is
+    /// told the id and the namespace.
     pub fn connect<T>(
         &mut self,
         io: &TaskIO,
         name: &str,
+        [id, namespace]: [&str; 2],
         launch: impl FnOnce(ChildStreams) -> Result<T>,
     ) -> Result<T> {
         let open_input = |access| {
             let file = (!io.stdin.is_empty()).then(|| open(&io.stdin, access));
             file.transpose().map_err(failed(format!("open {}", io.stdin)))
         };
-        let (input, output) = (open_input(OFlags::RDONLY)?, open_output(&io.stdout)?);
+        let input = open_input(OFlags::RDONLY)?;
+        let (output, errors) = match io.stdout.strip_prefix("binary://") {
+            Some(address) => {
+                let Logger { output, errors, exit } = Logger::start(address, id, namespace)?;
+                self.drains.push(exit);
+                (Some(output), Some(errors))
+            }
+            None if io.terminal => (open_output(&io.stdout)?, None),
+            None => (open_output(&io.stdout)?, open_output(&io.stderr)?),
+        };
         self.input_writer = open_input(OFlags::WRONLY)?;
         let end = |file: Option<File>| file.map_or(Stdio::null(), Stdio::from);
         if !io.terminal {
-            let errors = end(open_output(&io.stderr)?);
             return launch(ChildStreams {
                 input: end(input),
                 output: end(output),
-                errors,
+                errors: end(errors),
                 console_socket: None,
             });
         }
@@ -135,7 +145,7 @@ impl Streams {
         if let Some(input) = input {
             relay(input, master.try_clone()?);
         }
-        self.screen_relay = Some(match output {
+        self.drains.push(match output {
             Some(output) => relay(master.try_clone()?, output),
             None => relay(master.try_clone()?, io::sink()),
         });
@@ -153,11 +163,10 @@ impl Streams {
         self.master.iter().try_for_each(resize).map_err(failed("resize the terminal"))
     }
 
-    /// Waits for the terminal's last output to be relayed. The process must have exited.
+    /// Waits for the last output to be relayed. The process must have exited.
     pub fn finish(self) {
         let started = Instant::now();
-        while self.screen_relay.iter().any(|relay| !relay.is_finished()) && started.elapsed() < DRAIN_TIMEOUT
-        {
+        while self.drains.iter().any(|drain| !drain.is_finished()) && started.elapsed() < DRAIN_TIMEOUT {
             std::thread::sleep(POLL_INTERVAL);
         }
     }
