@@ -80,6 +80,7 @@ pub struct MountConfig {
     pub no_exec: bool,
     pub no_suid: bool,
     pub no_dev: bool,
+    pub no_symfollow: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -127,6 +128,10 @@ pub struct HostMount {
     pub export: gofer_protocol::ExportId,
     /// Only a hint: the gofer's mount is what forbids changes.
     pub is_writable: bool,
+    /// The host's later mounts appear in it. No inotify event tells of those.
+    pub is_slave: bool,
+    /// The gofer binds and connects Unix stream sockets in it.
+    pub shares_sockets: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

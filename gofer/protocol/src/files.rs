@@ -103,6 +103,22 @@ pub enum NewFile {
     Symlink(Vec<u8>),
     Fifo,
     Socket,
+    /// A socket file with a host stream socket bound to it, in an export that has shared sockets. The reply has a
+    /// channel, which keeps the socket open. On it the Sentry sends `Listen` once, and gets a `Result<(), i32>`. Each
+    /// connection then comes as a `Peer` with its stream, and the next only after the Sentry has sent a byte.
+    BoundSocket,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Listen {
+    pub backlog: u32,
+}
+
+/// The user at one end of a connection between two sandboxes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub uid: u32,
+    pub gid: u32,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -217,6 +233,8 @@ pub enum Operation {
     },
     /// Like `Inspect` with a watch, but `ENOSPC` if the host has none left.
     Watch,
+    /// Returns a stream that is connected to the `BoundSocket` of this file. `EAGAIN` if its backlog is full.
+    Connect(Peer),
 }
 
 impl Operation {

@@ -25,6 +25,10 @@ pub struct Export {
     pub writable: bool,
     /// Hard links are broken before a write, if the file also has a name outside the exports that have this set.
     pub breaks_hard_links: bool,
+    /// Mounts that the host makes below it appear in it.
+    pub is_slave: bool,
+    /// A Unix socket in it may connect this sandbox to another.
+    pub shares_sockets: bool,
     /// If there is a layer, `root` is the layer's upper tree.
     pub layer: Option<Layer>,
     /// Copies owners and ACLs. If `None`, a copy of a file gets only the mode.
@@ -48,6 +52,8 @@ impl Export {
             guards_git: false,
             writable: false,
             breaks_hard_links: false,
+            is_slave: false,
+            shares_sockets: false,
             layer: None,
             copy_access: None,
             identities: Identities::default(),

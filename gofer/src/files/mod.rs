@@ -1,7 +1,7 @@
 //! The file gofer: the only process of a sandbox that opens host paths.
 //!
 //! It never follows a symbolic link, opens nothing but directories and regular files, and hands over only the
-//! latter. Its working directory must be its own /proc/self/fd and its umask zero: a file is first pinned by
+//! latter and the streams of `sockets`. Its working directory must be its own /proc/self/fd and its umask zero: a file is first pinned by
 //! an `O_PATH` descriptor and checked, and only then acted on, through that descriptor's number.
 
 mod access;
@@ -22,6 +22,7 @@ mod names;
 mod read;
 mod resolve;
 pub mod rules;
+mod sockets;
 mod xattr;
 
 pub use access::{CopyAccess, KeptAccess};
@@ -217,6 +218,7 @@ impl Server {
             | SyncFileSystem
             | MeasureSpace
             | ListXattrs
+            | Connect(_)
             | Watch => return self.execute(request, fd),
         };
         let _request_lock =
@@ -235,6 +237,10 @@ impl Server {
     fn execute(&self, Request { file_ref, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
         let _layer_lock = self.layer_at(&file_ref).map(|layer| layer.lock_request(&operation));
         let file = self.resolve(&file_ref, fd)?;
+        if operation.is_change() && file.export.is_slave && !file.export.writable {
+            // A mount that has propagated from the host has flags of its own.
+            return Err(EROFS);
+        }
         if operation.is_change() && file.export.writable {
             self.discover_repositories(&file)?;
         }
@@ -260,6 +266,10 @@ impl Server {
                 self.check_change(&file, Action::Write)?;
                 self.break_hard_link(&file, Action::Write)?;
                 self.write_checked(&file, offset, &bytes)
+            }
+            Operation::Connect(peer) => {
+                self.check_read(&file)?;
+                return Ok((Reply::Done, Some(file.connect_socket(peer)?)));
             }
             Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),
             Operation::Create { name, file: new, access } => return self.create(&file, &name, &new, access),

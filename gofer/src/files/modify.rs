@@ -17,7 +17,7 @@ impl Server {
             NewFile::Directory => FileKind::Directory,
             NewFile::Symlink(_) => FileKind::Symlink,
             NewFile::Fifo => FileKind::Fifo,
-            NewFile::Socket => FileKind::Socket,
+            NewFile::Socket | NewFile::BoundSocket => FileKind::Socket,
         };
         let (name, relative_path, guarded_dir) = if matches!(new, NewFile::Unnamed) {
             self.check_change(directory, Action::Create)?;
@@ -47,6 +47,7 @@ impl Server {
         };
         let made =
             |result: rustix::io::Result<()>| result.map_err(Errno::from).and_then(|()| directory.child(name));
+        let mut channel = None;
         let mut file = match new {
             _ if matches!(creation, Creation::Uncovered) => directory.child(name),
             NewFile::Regular => open(OFlags::CREATE | OFlags::EXCL),
@@ -55,6 +56,10 @@ impl Server {
             NewFile::Symlink(target) => made(fs::symlinkat(&target[..], &directory.fd, name)),
             NewFile::Fifo => made(fs::mknodat(&directory.fd, name, FileType::Fifo, mode, 0)),
             NewFile::Socket => made(fs::mknodat(&directory.fd, name, FileType::Socket, mode, 0)),
+            NewFile::BoundSocket => {
+                channel = Some(directory.bind_socket(name)?);
+                directory.child(name)
+            }
         }?;
         // A directory that was only hidden by a whiteout is still the host's.
         let is_new = !matches!(creation, Creation::Uncovered);
@@ -66,7 +71,9 @@ impl Server {
         let rest = Change {
             uid: Some(access.uid).filter(|uid| chooses_owner && *uid != file.status.uid),
             gid: Some(access.gid).filter(|gid| chooses_owner && *gid != file.status.gid),
-            mode: Some(wanted_mode).filter(|mode| mode & SET_ID & !file.status.mode != 0),
+            // bind(2) takes no mode.
+            mode: Some(wanted_mode)
+                .filter(|mode| mode & SET_ID & !file.status.mode != 0 || channel.is_some()),
             ..Change::default()
         };
         if rest.uid.or(rest.gid).or(rest.mode).is_some() {
@@ -78,7 +85,7 @@ impl Server {
         let fd = if is_checked {
             Some(file.open(false)?)
         } else {
-            (kind == FileKind::Regular).then(|| file.fd.into())
+            (kind == FileKind::Regular).then(|| file.fd.into()).or(channel)
         };
         Ok((Reply::Created { file: found, empty }, fd))
     }

@@ -128,6 +128,11 @@ impl Export {
         self.pin(rustix::fs::openat2(&self.root, path, PIN, Mode::empty(), confined)?, Some(path.into()))
     }
 
+    /// Whether the file is on the export's own mount, and not on one below it.
+    pub(super) fn is_on_own_mount(&self, file: impl AsFd) -> SysResult<bool> {
+        Ok(statx(file, b"")?.stx_mnt_id == statx(&self.root, b"")?.stx_mnt_id)
+    }
+
     /// Takes back a descriptor that was handed out. The Sentry holds others too, such as the caller's output.
     fn recognize(&self, fd: OwnedFd) -> SysResult<PathFd<'_>> {
         let mount = statx(&fd, b"")?.stx_mnt_id;

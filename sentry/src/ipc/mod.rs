@@ -51,6 +51,8 @@ pub struct Limits {
     pub shmmax: u64,
     pub shmall: u64,
     pub shmmni: u64,
+    #[serde(default)]
+    pub shm_rmid_forced: u64,
     pub queues_max: u64,
     pub msg_max: u64,
     pub msgsize_max: u64,
@@ -71,6 +73,7 @@ impl Default for Limits {
             shmmax: u64::MAX - (1 << 24),
             shmall: u64::MAX - (1 << 24),
             shmmni: 4096,
+            shm_rmid_forced: 0,
             queues_max: 256,
             msg_max: 10,
             msgsize_max: 8192,

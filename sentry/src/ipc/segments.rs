@@ -53,10 +53,13 @@ impl FileOps for Attachment {
 impl Drop for Attachment {
     fn drop(&mut self) {
         let Some(namespace) = self.namespace.upgrade() else { return };
-        let mut table = namespace.segments.lock();
+        let (is_forced, mut table) = (namespace.limits().shm_rmid_forced != 0, namespace.segments.lock());
         if let Ok(entry) = table.get(self.id) {
             entry.object.status.detached = now();
             entry.object.open_files -= 1;
+            if is_forced && entry.object.open_files == 0 {
+                table.remove(self.id);
+            }
             table.remove_if_abandoned(self.id);
         }
     }
@@ -198,6 +201,16 @@ impl Ipc {
             |it| it.status.size >= size,
             make,
         )
+    }
+
+    /// Under `shm_rmid_forced`, removes the segments that a process which has exited made, and that none has attached.
+    pub fn remove_orphans(&self, creator: Pid) {
+        if self.limits().shm_rmid_forced != 0 {
+            let mut table = self.segments.lock();
+            let orphans =
+                table.entries().filter(|it| it.object.status.creator == creator && it.object.open_files == 0);
+            Vec::from_iter(orphans.map(|it| it.id)).into_iter().for_each(|id| drop(table.remove(id)));
+        }
     }
 
     pub fn change_segment(&self, task: &dyn IpcCaller, id: i32, new: &SegmentStatus) -> SysResult<()> {

@@ -14,6 +14,7 @@ mod namespace;
 pub mod netlink;
 mod options;
 mod report;
+mod sysctls;
 mod unix;
 mod uplink;
 

@@ -1,6 +1,7 @@
 //! A network namespace: interfaces, ports, abstract Unix names and settings.
 
 use super::interfaces::Interfaces;
+use super::sysctls::{self, Sysctls};
 use super::uplink::Uplink;
 use super::{MAX_BACKLOG, inet, netlink, unix};
 use crate::auth::{NamespaceKind, NsCommon, UserNamespace};
@@ -24,7 +25,8 @@ pub struct NetNamespace {
     /// Only the sandbox's first network has one.
     pub(super) uplink: Option<Uplink>,
     /// `somaxconn`
-    pub max_backlog: AtomicUsize,
+    pub(super) max_backlog: AtomicUsize,
+    sysctls: std::sync::OnceLock<Sysctls>,
     pub(super) first_open_port: AtomicU16,
 }
 
@@ -63,6 +65,7 @@ impl NetNamespace {
             abstract_names: Default::default(),
             uplink: None,
             max_backlog: MAX_BACKLOG.into(),
+            sysctls: Default::default(),
             first_open_port: FIRST_OPEN_PORT.into(),
         }
     }
@@ -93,6 +96,22 @@ impl NetNamespace {
         &self.first_open_port
     }
 
+    /// `somaxconn`
+    pub fn max_backlog(&self) -> &AtomicUsize {
+        self.fetch_configuration(false);
+        &self.max_backlog
+    }
+
+    pub fn sysctls(&self) -> &Sysctls {
+        self.fetch_configuration(false);
+        self.fetched_sysctls()
+    }
+
+    /// Like `sysctls`, for a caller that has used the interfaces already and may hold any lock.
+    pub(super) fn fetched_sysctls(&self) -> &Sysctls {
+        self.sysctls.get().unwrap_or(&sysctls::DEFAULTS)
+    }
+
     /// The gofer is asked at the first use, which is after an engine has set the container's network up.
     fn fetch_configuration(&self, refresh: bool) {
         let Some(uplink) = &self.uplink else { return };
@@ -100,6 +119,12 @@ impl NetNamespace {
             // A restored network keeps the value that it was given.
             if is_first && self.first_open_port.load(Relaxed) == FIRST_OPEN_PORT {
                 self.first_open_port.store(description.first_open_port, Relaxed);
+            }
+            let sysctls = self.sysctls.get_or_init(|| Sysctls::new(description.sysctls));
+            if let Some(limit) = sysctls.get("net.core.somaxconn").and_then(|text| text.parse().ok())
+                && is_first
+            {
+                let _ = self.max_backlog.compare_exchange(MAX_BACKLOG, limit, Relaxed, Relaxed);
             }
             self.interfaces.write().set_outer(description.topology);
         });

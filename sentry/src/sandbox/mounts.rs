@@ -160,6 +160,7 @@ fn add(
     flags.set(MountFlags::NOEXEC, wanted.no_exec);
     flags.set(MountFlags::NOSUID, wanted.no_suid);
     flags.set(MountFlags::NODEV, wanted.no_dev);
+    flags.set(MountFlags::NOSYMFOLLOW, wanted.no_symfollow);
     let point = find_or_make(task, &wanted.target, fs.root().kind() == FileKind::Directory, MAX_LINKS)?;
     if is_copied_up {
         copy_up::copy_directory(task, point.inode().clone(), fs.root())?;

@@ -11,6 +11,7 @@ use crate::vfs::VfsCaller;
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
 use std::any::Any;
+use std::os::fd::OwnedFd;
 
 pub trait FileSystem: Any + Send + Sync {
     /// The type that /proc/mounts shows.
@@ -234,12 +235,18 @@ pub trait Inode: Any + Send + Sync {
         None
     }
 
+    /// For a file in a mount whose Unix sockets can lead to another sandbox.
+    fn as_shared_sockets(&self) -> Option<&dyn SharedSockets> {
+        None
+    }
+
     /// For a file that host processes can lock too.
     fn as_host_locks(&self) -> Option<&dyn HostLocks> {
         None
     }
 }
 
+#[derive(Clone, Copy)]
 pub enum NewNode<'a> {
     Regular,
     Directory,
@@ -322,6 +329,14 @@ pub trait Directory: Send + Sync {
     fn sync(&self) -> SysResult<()> {
         Ok(())
     }
+}
+
+pub trait SharedSockets: Send + Sync {
+    /// Makes a socket file in this directory. The descriptor is the gofer's channel for the host's socket.
+    fn bind(&self, name: &[u8], permissions: Permissions) -> SysResult<(Arc<dyn Inode>, OwnedFd)>;
+
+    /// Returns a non-blocking host stream to whoever listens on this file, who is told of this user.
+    fn connect(&self, uid: Uid, gid: Gid) -> SysResult<OwnedFd>;
 }
 
 pub trait Xattrs: Send + Sync {

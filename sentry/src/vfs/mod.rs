@@ -50,7 +50,7 @@ pub use file::*;
 pub use file_ops::*;
 pub use inode::*;
 pub use mount::Mount;
-pub use names::{make_node, parse_number};
+pub use names::{make_node, make_stream_socket, parse_number};
 pub use namespace::MountNamespace;
 pub use open::{open, open_executable, open_restricted};
 pub use path::*;

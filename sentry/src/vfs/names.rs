@@ -5,6 +5,7 @@ use super::walk::{Last, resolve_parent};
 use super::*;
 use crate::vfs::VfsCaller;
 use abi::file::{DeviceId, FileKind, InotifyMask, NAME_MAX};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// A name in a directory, which may or may not be taken.
@@ -92,6 +93,19 @@ pub(super) fn create_in(
     node: NewNode,
     mode: u32,
 ) -> SysResult<VfsPath> {
+    create_with(task, parent, name, node, mode, |permissions| {
+        as_directory(parent)?.create(name, node, permissions)
+    })
+}
+
+fn create_with(
+    task: &dyn VfsCaller,
+    parent: &VfsPath,
+    name: &[u8],
+    node: NewNode,
+    mode: u32,
+    make: impl FnOnce(Permissions) -> SysResult<Arc<dyn Inode>>,
+) -> SysResult<VfsPath> {
     parent.mount.check_writable()?;
     if parent.dentry.is_deleted() {
         return err(ENOENT);
@@ -103,7 +117,7 @@ pub(super) fn create_in(
     {
         task.credentials().require(Caps::MKNOD)?;
     }
-    let inode = as_directory(parent)?.create(name, node, permissions)?;
+    let inode = make(permissions)?;
     task.vfs().watches.entry_changed(&**parent.inode(), name, InotifyMask::CREATE, &*inode, 0);
     Ok(parent.child(name, inode))
 }
@@ -117,6 +131,21 @@ pub fn create(task: &dyn VfsCaller, at: Fd, path: &[u8], node: NewNode, mode: u3
 /// mknodat(2) for a FIFO or a socket, with the umask applied.
 pub fn make_node(task: &dyn VfsCaller, at: Fd, path: &[u8], kind: FileKind, mode: u32) -> SysResult<VfsPath> {
     create(task, at, path, NewNode::Special(kind, DeviceId::default()), mode)
+}
+
+/// The file for bind(2) of a stream socket. Where sockets are shared, it comes with the gofer's channel for it.
+pub fn make_stream_socket(task: &dyn VfsCaller, path: &[u8]) -> SysResult<(VfsPath, Option<OwnedFd>)> {
+    let (entry, mut channel) = (Entry::find_vacant(task, Fd::CWD, path, false)?, None);
+    let (parent, name) = (&entry.parent, entry.last.name);
+    let node = NewNode::Special(FileKind::Socket, DeviceId::default());
+    let make = |permissions| match parent.inode().as_shared_sockets() {
+        Some(shared) => shared.bind(name, permissions).map(|(inode, fd)| {
+            channel = Some(fd);
+            inode
+        }),
+        None => as_directory(parent)?.create(name, node, permissions),
+    };
+    Ok((create_with(task, parent, name, node, 0o777, make)?, channel))
 }
 
 pub fn link(task: &dyn VfsCaller, source: &VfsPath, at: Fd, path: &[u8]) -> SysResult<()> {

@@ -2,6 +2,7 @@
 
 use super::hooks::Stage;
 use super::mirror::MirrorNamespaces;
+use super::oom_score::OomScore;
 use super::record::{Origin, Record};
 use super::state::{Container, StateRoot};
 use crate::cgroup::{Cgroup, Membership, Placement, Resources};
@@ -9,7 +10,7 @@ use crate::failure::Failure;
 use crate::plan::Plan;
 use crate::supervisor::Status;
 use crate::supervisor::{ControlServer, HostSetup, Sandbox};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use client::protocol::WindowSize;
 use rustix::process::Pid;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -23,7 +24,7 @@ pub struct Launch {
     pub placement: Option<Placement>,
     /// The cgroup's limits. Where the plan has a stricter limit, that one applies.
     pub resources: Resources,
-    pub oom_score: Option<i32>,
+    pub oom_score: Option<OomScore>,
     pub console_size: WindowSize,
     pub creator: Option<Creator>,
 }
@@ -83,11 +84,12 @@ impl Launch {
         if is_detached || placement.is_some() || resources != Resources::default() {
             owned.enter_cgroup(placement, &resources, plan.has_default_limits && !plan.needs_cgroup())?;
         }
-        oom_score.map(set_oom_score).transpose()?;
+        let guest_oom_score = oom_score.map(OomScore::apply).transpose()?.flatten();
         let mut mirror = if is_detached { MirrorNamespaces::of(&plan) } else { MirrorNamespaces::default() };
         let resources = owned.cgroup.as_ref().map(|_| &resources);
         let cgroup = owned.cgroup.as_ref().map(|membership| membership.0.clone());
-        let mut sandbox = Sandbox::create_in(plan, HostSetup { resources, cgroup, preserved })?;
+        let mut sandbox =
+            Sandbox::create_in(plan, HostSetup { resources, cgroup, preserved, guest_oom_score })?;
         crate::messages::keep_transcript();
         sandbox.wait_until_created()?;
         mirror.network_holder = sandbox.network_holder();
@@ -118,15 +120,6 @@ impl OwnedContainer {
             Err(error) => log::debug!("the container has no cgroup: {}", Failure::from(error)),
         }
         Ok(())
-    }
-}
-
-/// Guest processes get this score plus 1000, and the maximum is 1000, so a positive score is lowered to 0.
-fn set_oom_score(score: i32) -> Result<()> {
-    match std::fs::write("/proc/self/oom_score_adj", score.min(0).to_string()) {
-        Err(error) if score < 0 => Err(error).context("cannot set oomScoreAdj"),
-        // An unprivileged caller cannot lower its score to 0, which does no harm.
-        _ => Ok(()),
     }
 }
 

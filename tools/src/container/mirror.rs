@@ -6,7 +6,7 @@
 //! work.
 
 use crate::jail::{files, overmounts};
-use crate::plan::{self, Plan};
+use crate::plan::{self, IPC_SYSCTLS, Plan};
 use anyhow::{Context, Result, anyhow};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
@@ -26,6 +26,8 @@ pub struct MirrorNamespaces {
 
 struct Contents {
     hostname: String,
+    /// The sysctls of the IPC namespace, which a pod's other containers take from there.
+    ipc_settings: Vec<(String, String)>,
     /// The first is the root. Empty if the container's root is not a host directory.
     binds: Vec<Bind>,
 }
@@ -34,20 +36,24 @@ struct Bind {
     source: PathBuf,
     target: PathBuf,
     writable: bool,
+    is_recursive: bool,
 }
 
 impl MirrorNamespaces {
     pub fn of(plan: &Plan) -> Self {
         let bind = |mount: &sentry::config::MountConfig| {
             let MountSource::Host(host) = &mount.source else { return None };
-            let source = plan.exports.list.get(host.export.0 as usize)?.source.clone();
-            Some(Bind { source, target: plan::target_of(mount).into(), writable: !mount.read_only })
+            let export = plan.exports.list.get(host.export.0 as usize)?;
+            let (source, target) = (export.source.clone(), plan::target_of(mount).into());
+            Some(Bind { source, target, writable: !mount.read_only, is_recursive: export.is_recursive })
         };
         let mounts = &plan.kernel.mounts;
         let has_root = mounts.first().and_then(bind).is_some();
         let binds = mounts.iter().filter(|_| has_root).filter_map(bind).collect();
+        let settings = plan.kernel.settings.iter();
+        let ipc_settings = settings.filter(|(name, _)| IPC_SYSCTLS.contains(&&**name)).cloned().collect();
         Self {
-            contents: Some(Contents { hostname: plan.kernel.hostname.clone(), binds }),
+            contents: Some(Contents { hostname: plan.kernel.hostname.clone(), ipc_settings, binds }),
             network_holder: None,
         }
     }
@@ -84,7 +90,7 @@ impl MirrorNamespaces {
 
     fn enter(&self) -> Result<Pid> {
         let pid = self.join_network()?;
-        let Some(Contents { hostname, binds }) = &self.contents else { return Ok(pid) };
+        let Some(Contents { hostname, ipc_settings, binds }) = &self.contents else { return Ok(pid) };
         let mut namespaces = UnshareFlags::NEWUTS | UnshareFlags::NEWIPC;
         namespaces.set(UnshareFlags::NEWNS, !binds.is_empty());
         // SAFETY: the descriptor table, whose unsharing is what needs care, is not among these.
@@ -93,6 +99,12 @@ impl MirrorNamespaces {
             result => result?,
         }
         rustix::system::sethostname(hostname.as_bytes())?;
+        for (name, value) in ipc_settings {
+            // The root of a user namespace may not set them all. The Sentry has applied them for this container.
+            std::fs::write(plan::sysctl_path(name), value).unwrap_or_else(|error| {
+                log::warn!("{name} does not reach a pod's other containers: {error}")
+            });
+        }
         if let [root, others @ ..] = &binds[..] {
             change_root(root, others)?;
         }
@@ -102,7 +114,7 @@ impl MirrorNamespaces {
 
 fn change_root(root: &Bind, others: &[Bind]) -> Result<()> {
     let attach = |bind: &Bind, place: OwnedFd| {
-        let tree = files::bind(&bind.source)?;
+        let tree = files::bind_with(&bind.source, bind.is_recursive)?;
         files::restrict(tree.as_fd(), bind.writable)?;
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         rustix::mount::move_mount(&tree, "", place, "", flags)?;

@@ -8,9 +8,11 @@ pub mod hooks;
 mod launch;
 mod mirror;
 mod named;
+mod oom_score;
 mod record;
 mod state;
 
 pub use launch::{Creator, Launch, Mode};
+pub use oom_score::OomScore;
 pub use record::{OCI_VERSION, Origin};
 pub use state::{Container, StateRoot};

@@ -34,6 +34,7 @@ const SOCKET_KIND: u32 = 0xf;
 pub const SENTRY: &[&[Rule]] = &[COMMON, THREADS, KERNEL];
 pub const SENTRY_WITH_PTRACE: &[&[Rule]] = &[COMMON, THREADS, KERNEL, TRACING];
 pub const GOFER: &[&[Rule]] = &[COMMON, GOFER_HEAP, THREADS, FILES];
+pub const GOFER_WITH_SOCKETS: &[&[Rule]] = &[COMMON, GOFER_HEAP, THREADS, FILES, UNIX_SOCKETS];
 pub const NETWORK_GOFER: &[&[Rule]] = &[COMMON, GOFER_HEAP, SOCKETS];
 pub const IMAGE_JOB: &[&[Rule]] = &[COMMON, GOFER_HEAP, LAYERS];
 
@@ -228,6 +229,26 @@ const FILES: &[Rule] = &[
     ),
 ];
 
+const UNIX_SOCKETS: &[Rule] = &[
+    // Streams between a pod's containers. The gofer's root and its network namespace are empty, so only its exports
+    // have any address.
+    allow_if(
+        sysno::socket,
+        &[UNIX, Check { argument: 1, mask: SOCKET_KIND, values: &[flags(libc::SOCK_STREAM)] }],
+    ),
+    allow(sysno::bind),
+    allow(sysno::listen),
+    allow(sysno::ppoll),
+    allow(sysno::accept4),
+    allow(sysno::connect),
+    // Whether the other end is a gofer's.
+    allow(sysno::getpeername),
+    allow_if(
+        sysno::getsockopt,
+        &[one_of(1, &[flags(libc::SOL_SOCKET)]), one_of(2, &[flags(libc::SO_PEERCRED)])],
+    ),
+];
+
 const SOCKETS: &[Rule] = &[
     // TCP, UDP and ping, and no other kind of socket.
     allow_if(
@@ -328,6 +349,7 @@ mod tests {
             ("Sentry", SENTRY),
             ("Sentry, also under ptrace", &SENTRY_WITH_PTRACE[SENTRY.len()..]),
             ("File gofer", GOFER),
+            ("File gofer, also with a pod's emptyDir", &GOFER_WITH_SOCKETS[GOFER.len()..]),
             ("Network gofer", NETWORK_GOFER),
             ("A process that unpacks an image", IMAGE_JOB),
         ] {

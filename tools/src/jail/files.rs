@@ -21,8 +21,13 @@ pub(super) fn detach_from_host_mounts() -> Result<()> {
 
 /// A recursive bind mount of `source`. It is detached, so `..` leads no further than its root.
 pub fn bind(source: &Path) -> rustix::io::Result<OwnedFd> {
-    let flags =
-        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
+    bind_with(source, true)
+}
+
+/// Like `bind`, but without the mounts below `source` unless `is_recursive`.
+pub fn bind_with(source: &Path, is_recursive: bool) -> rustix::io::Result<OwnedFd> {
+    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    flags.set(OpenTreeFlags::AT_RECURSIVE, is_recursive);
     rustix::mount::open_tree(CWD, source, flags)
 }
 

@@ -5,8 +5,10 @@ pub mod files;
 pub mod overmounts;
 pub mod process;
 pub mod seccomp;
+pub mod slaves;
 
 use anyhow::{Context, Result};
+use rustix::mount::MountPropagationFlags;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
@@ -18,12 +20,25 @@ pub fn enter_namespaces() -> Result<()> {
 
 /// Like `enter_namespaces`, but keeps the network namespace unless `new_network`.
 pub fn enter_namespaces_with(new_network: bool) -> Result<()> {
+    unshare_namespaces(new_network)?;
+    files::detach_from_host_mounts()
+}
+
+/// Like `enter_namespaces`. The bind mounts that `bind` makes are slaves of the host's mounts, where those are shared.
+pub fn enter_namespaces_keeping<T>(bind: impl FnOnce() -> Result<T>) -> Result<T> {
+    unshare_namespaces(true)?;
+    rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
+        .context("cannot make mounts slaves (see `cloison doctor`)")?;
+    let slaves = bind()?;
+    files::detach_from_host_mounts().and(Ok(slaves))
+}
+
+fn unshare_namespaces(new_network: bool) -> Result<()> {
     let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
     namespaces.set(UnshareFlags::NEWNET, new_network);
     // SAFETY: the descriptor table, whose unsharing is what needs care, is not among these.
     unsafe { rustix::thread::unshare_unsafe(namespaces) }
-        .context("cannot make mount, network, IPC and UTS namespaces (see `cloison doctor`)")?;
-    files::detach_from_host_mounts()
+        .context("cannot make mount, network, IPC and UTS namespaces (see `cloison doctor`)")
 }
 
 /// Enters a new user namespace in which root maps to these ids, which must be this process's own.

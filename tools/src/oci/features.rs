@@ -1,18 +1,17 @@
 //! The output of `cloison features` and `cloison spec`.
 
-use super::{mounts, seccomp};
+use super::{mount_options, seccomp};
 use crate::container::OCI_VERSION;
 use abi::capability::Caps;
 use serde_json::{Value, json};
 
 pub fn features() -> Value {
     let capabilities: Vec<_> = Caps::all().iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
-    let mount_options = [&mounts::FLAGS[..], &mounts::WITHOUT_EFFECT[..]].concat();
     json!({
         "ociVersionMin": "1.0.0",
         "ociVersionMax": OCI_VERSION,
         "hooks": crate::container::hooks::STAGES,
-        "mountOptions": mount_options,
+        "mountOptions": mount_options::names(),
         "linux": {
             "namespaces": ["cgroup", "ipc", "mount", "network", "pid", "time", "uts"],
             "capabilities": capabilities,

@@ -2,9 +2,12 @@
 
 mod checkpoint;
 mod features;
+mod labels;
+mod mount_options;
 mod mounts;
 mod namespaces;
 mod network;
+mod pod;
 mod policy;
 mod process;
 mod seccomp;

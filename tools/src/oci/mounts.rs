@@ -1,7 +1,8 @@
 //! A bundle's root and mounts.
 
+use super::mount_options::MountOptions;
 use super::spec::{Config, source_of};
-use crate::cgroup::parse_size;
+use super::{labels, pod};
 use crate::host;
 use crate::jail::overmounts;
 use crate::plan::{self, ExportPlan, Exports, MountPoint, OvermountKind};
@@ -12,40 +13,36 @@ use rustix::fs::{Mode, OFlags};
 use sentry::config::{MountConfig, MountSource};
 use std::path::{Path, PathBuf};
 
-pub const FLAGS: [&str; 9] = ["ro", "rro", "rw", "noexec", "exec", "nosuid", "suid", "nodev", "dev"];
+/// What decides how a volume is exported.
+struct Volumes<'a> {
+    bundle: &'a Path,
+    owners: Owners,
+    selinux_label: Option<&'a str>,
+    pod_uid: Option<String>,
+}
 
-/// Options that change nothing here: a bind is always recursive, and no mount ever propagates.
-pub const WITHOUT_EFFECT: [&str; 24] = [
-    "bind",
-    "rbind",
-    "defaults",
-    "private",
-    "rprivate",
-    "slave",
-    "rslave",
-    "unbindable",
-    "runbindable",
-    "atime",
-    "noatime",
-    "relatime",
-    "norelatime",
-    "strictatime",
-    "nostrictatime",
-    "diratime",
-    "nodiratime",
-    "async",
-    "nomand",
-    "silent",
-    "loud",
-    "newinstance",
-    "lazytime",
-    "nolazytime",
-];
+impl Volumes<'_> {
+    fn export(&self, mount: &Mount, options: &MountOptions, config: &mut MountConfig) -> Result<ExportPlan> {
+        let source = source_of(self.bundle, mount);
+        let resolved = source.canonicalize().with_context(|| source.display().to_string())?;
+        if let Some(label) = self.selinux_label {
+            config.read_only |= !labels::may_write(label, &source)?;
+        }
+        Ok(ExportPlan {
+            is_recursive: !options.omits_submounts,
+            is_slave: options.is_slave && resolved.is_dir(),
+            shares_sockets: self.pod_uid.as_ref().is_some_and(|uid| pod::is_empty_dir(&resolved, uid)),
+            ..ExportPlan::new(source, !config.read_only, self.owners)
+        })
+    }
+}
 
 pub fn plan(bundle: &Path, config: &Config) -> Result<(Exports, Vec<MountConfig>)> {
     let user = &config.process.user;
     let owners =
         if host::is_privileged() { Owners::Unchanged } else { host::caller_as(user.uid(), user.gid()) };
+    let selinux_label = labels::enforced(config.process.selinux_label.as_deref())?;
+    let volumes = Volumes { bundle, owners, selinux_label, pod_uid: pod::uid(config) };
     let mut exports = Exports::default();
     let read_only = config.root.readonly().unwrap_or(false);
     let root = exports.add(ExportPlan::new(bundle.join(config.root.path()), !read_only, owners));
@@ -55,7 +52,7 @@ pub fn plan(bundle: &Path, config: &Config) -> Result<(Exports, Vec<MountConfig>
     let has_dev = config.mounts().iter().any(|mount| mount.destination() == default_dev.destination());
     for mount in (!has_dev).then_some(&default_dev).into_iter().chain(config.mounts()) {
         let target: PathBuf = Path::new("/").join(mount.destination()).components().collect();
-        let planned = translate(bundle, mount, &target, owners, &mounts, &mut exports);
+        let planned = translate(&volumes, mount, &target, &mounts, &mut exports);
         let planned = planned.with_context(|| format!("mount {}", target.display()))?;
         let is_directory = !is_bind(mount) || source_of(bundle, mount).is_dir();
         reserve_mount_point(&mounts, &mut exports, &target, is_directory);
@@ -112,43 +109,23 @@ fn covered_mode(earlier: &[MountConfig], exports: &Exports, target: &Path) -> Op
 }
 
 fn translate(
-    bundle: &Path,
+    volumes: &Volumes,
     mount: &Mount,
     target: &Path,
-    owners: Owners,
     earlier: &[MountConfig],
     exports: &mut Exports,
 ) -> Result<MountConfig> {
     ensure!(mount.uid_mappings().is_none(), "uidMappings is not supported");
     let mut config = plan::mount(target, MountSource::Proc);
-    let (mut mode, mut uid, mut gid, mut size) = (None, 0, 0, None);
-    let mut is_copied_up = false;
-    for option in mount.options().iter().flatten() {
-        let invalid = || format!("invalid option {option}");
-        match option.split_once('=').unwrap_or((option, "")) {
-            (name @ ("ro" | "rro" | "rw" | "rrw"), "") => config.read_only = name.ends_with("ro"),
-            (name @ ("noexec" | "rnoexec" | "exec" | "rexec"), "") => config.no_exec = name.contains("no"),
-            (name @ ("nosuid" | "rnosuid" | "suid" | "rsuid"), "") => config.no_suid = name.contains("no"),
-            (name @ ("nodev" | "rnodev" | "dev" | "rdev"), "") => config.no_dev = name.contains("no"),
-            ("mode", value) => mode = Some(u32::from_str_radix(value, 8).with_context(invalid)? & 0o7777),
-            ("uid", value) => uid = value.parse().with_context(invalid)?,
-            ("gid", value) => gid = value.parse().with_context(invalid)?,
-            ("size", value) => size = Some(parse_size(value).with_context(invalid)?).filter(|size| *size > 0),
-            (name @ ("tmpcopyup" | "notmpcopyup"), "") => is_copied_up = name == "tmpcopyup",
-            ("ptmxmode", _) => {}
-            (name, "") if WITHOUT_EFFECT.contains(&name) => {}
-            _ => bail!("the option {option} is not supported"),
-        }
-    }
+    let options = MountOptions::parse(mount.options().as_deref().unwrap_or_default(), &mut config)?;
+    let MountOptions { mode, uid, gid, size, is_copied_up, .. } = options;
     let tmpfs = |exports: &Exports| {
         let mode = mode.or_else(|| covered_mode(earlier, exports, target)).unwrap_or(0o1777);
-        MountSource::Tmpfs { mode, uid, gid, size }
+        MountSource::Tmpfs { mode, uid, gid, size: size.filter(|size| *size > 0) }
     };
     config.source = match mount.typ().as_deref().unwrap_or_default() {
         _ if is_bind(mount) => {
-            let source = source_of(bundle, mount);
-            source.metadata().with_context(|| source.display().to_string())?;
-            MountSource::Host(exports.add(ExportPlan::new(source, !config.read_only, owners)))
+            MountSource::Host(exports.add(volumes.export(mount, &options, &mut config)?))
         }
         "tmpfs" if target == Path::new("/dev") => MountSource::Dev,
         "tmpfs" if is_copied_up => MountSource::CopiedUp(tmpfs(exports).into()),

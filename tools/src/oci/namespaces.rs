@@ -1,6 +1,8 @@
 //! What a bundle may ask of the namespaces other than the network's. The guest's are all the Sentry's own.
 
+use super::pod;
 use super::spec::{Config, joined_path};
+use crate::plan::{IPC_SYSCTLS, sysctl_path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use oci_spec::runtime::{LinuxIdMapping, LinuxNamespaceType as Kind};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -8,17 +10,13 @@ use rustix::time::ClockId;
 use sentry::config::ClockOffsets;
 use std::os::fd::AsFd;
 
-/// Annotations by which containerd, and CRI-O and Podman, name a container's pod.
-const POD_ANNOTATIONS: [&str; 2] = ["io.kubernetes.cri.sandbox-id", "io.kubernetes.cri-o.SandboxID"];
-
 /// As config.json spells it. oci-spec displays the names of /proc/PID/ns.
 fn name(kind: Kind) -> String {
     format!("{kind:?}").to_lowercase()
 }
 
 pub fn check(config: &Config) -> Result<()> {
-    let (annotations, namespaces) = (config.annotations(), config.namespaces());
-    let is_in_pod = POD_ANNOTATIONS.iter().any(|name| annotations.contains_key(*name));
+    let (namespaces, is_in_pod) = (config.namespaces(), pod::is_member(config));
     for (index, namespace) in namespaces.iter().enumerate() {
         let kind = namespace.typ();
         ensure!(
@@ -74,15 +72,36 @@ pub fn hostname(config: &Config) -> Result<String> {
         given => given.into(),
     };
     ensure!(given.len() <= 64, "hostname is longer than 64 bytes");
-    let Some(joined) = config.namespace(Kind::Uts).and_then(joined_path) else { return Ok(current()) };
-    let visit = || {
-        let namespace = std::fs::File::open(joined)?;
-        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::HostNameAndNISDomainName))?;
-        anyhow::Ok(current())
+    Ok(visit(config, Kind::Uts, LinkNameSpaceType::HostNameAndNISDomainName, current)?
+        .unwrap_or_else(current))
+}
+
+/// The sysctls of the IPC namespace that the bundle joins. An engine gives a pod's only to its first container.
+pub fn ipc_settings(config: &Config) -> Result<Vec<(String, String)>> {
+    let read = |name: &&str| Some((name.to_string(), std::fs::read_to_string(sysctl_path(name)).ok()?));
+    let read_all = || IPC_SYSCTLS.iter().filter_map(read).collect();
+    match visit(config, Kind::Ipc, LinkNameSpaceType::InterProcessCommunication, read_all) {
+        // An ordinary user's first container has made no namespace.
+        Err(_) if !crate::host::is_privileged() => Ok(Vec::new()),
+        settings => Ok(settings?.unwrap_or_default()),
+    }
+}
+
+/// Runs `work` in the namespace of this kind that the bundle joins, if there is one.
+fn visit<T: Send>(
+    config: &Config,
+    kind: Kind,
+    link: LinkNameSpaceType,
+    work: impl FnOnce() -> T + Send,
+) -> Result<Option<T>> {
+    let Some(joined) = config.namespace(kind).and_then(joined_path) else { return Ok(None) };
+    let join = || {
+        move_into_link_name_space(std::fs::File::open(joined)?.as_fd(), Some(link))?;
+        anyhow::Ok(Some(work()))
     };
-    let name =
-        std::thread::scope(|scope| scope.spawn(visit).join()).map_err(|_| anyhow!("a thread has failed"))?;
-    name.with_context(|| format!("cannot join the uts namespace {}", joined.display()))
+    let outcome =
+        std::thread::scope(|scope| scope.spawn(join).join()).map_err(|_| anyhow!("a thread has failed"))?;
+    outcome.with_context(|| format!("cannot join the {} namespace {}", name(kind), joined.display()))
 }
 
 /// As in Linux, an offset may not make its clock negative.

@@ -7,9 +7,9 @@ use gofer::net::{Policy, Reach};
 use oci_spec::runtime::LinuxNamespaceType;
 use std::path::Path;
 
-/// Whether the Sentry applies this `linux.sysctl`. The network gofer applies all of `net.*` to the host's namespace.
+/// Whether the Sentry applies this `linux.sysctl`. The network gofer applies `net.*`, and tells the Sentry.
 pub fn is_sentrys(setting: &str) -> bool {
-    !setting.starts_with("net.") || setting == "net.core.somaxconn"
+    !setting.starts_with("net.")
 }
 
 pub fn plan(bundle: &Path, config: &Config, policy: Option<Policy>) -> Result<NetworkPlan> {
@@ -21,7 +21,8 @@ pub fn plan(bundle: &Path, config: &Config, policy: Option<Policy>) -> Result<Ne
     let settings: Vec<_> =
         config.sysctls().into_iter().filter(|(name, _)| name.starts_with("net.")).collect();
     for (name, _) in &settings {
-        ensure!(!name.contains('/'), "linux.sysctl {name} is not supported");
+        let is_plain = name.split('.').all(|part| !matches!(part, "" | "/" | "//"));
+        ensure!(is_plain, "linux.sysctl {name} is not a valid name");
         ensure!(namespace != NetworkNamespace::Inherited, "linux.sysctl {name} needs a network namespace");
     }
     // An engine bind-mounts its own resolv.conf and hosts. Without such a mount, the host's file is used.

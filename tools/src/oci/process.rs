@@ -1,5 +1,6 @@
 //! A process object, of config.json or of `exec --process`.
 
+use super::labels;
 use super::spec::{self, Process};
 use crate::plan::{TerminalUse, last_of_each_name, path_bytes};
 use abi::capability::Caps;
@@ -9,11 +10,6 @@ use client::protocol::{Capabilities, ProcessSpec, Rlimit, WindowSize};
 use oci_spec::runtime::{LinuxCapabilities, PosixRlimit, PosixRlimitType};
 use sentry::config::{CapabilityConfig, LimitConfig, ProcessConfig};
 use std::path::Path;
-
-/// Engines set these by default. They can be ignored, since they guard files and calls of the host's kernel that no
-/// guest reaches.
-const DEFAULT_APPARMOR_PROFILES: [&str; 5] =
-    ["unconfined", "docker-default", "cri-containerd.apparmor.d", "containers-default-", "crio-default"];
 
 /// Reads the file of `exec --process`. What it leaves out of capabilities and limits is as for the first process.
 pub fn load_process(path: &Path) -> Result<(ProcessSpec, (TerminalUse, WindowSize))> {
@@ -78,11 +74,8 @@ pub fn translate(process: &Process) -> Result<ProcessConfig> {
     }
     let oom_score_adjustment = process.oom_score_adj.unwrap_or(0);
     ensure!((-1000..=1000).contains(&oom_score_adjustment), "process.oomScoreAdj must be from -1000 to 1000");
-    let profile = process.apparmor_profile.as_deref().unwrap_or_default();
-    ensure!(
-        profile.is_empty() || DEFAULT_APPARMOR_PROFILES.iter().any(|name| profile.starts_with(name)),
-        "process.apparmorProfile {profile} is not supported"
-    );
+    labels::check_profile(process.apparmor_profile.as_deref().unwrap_or_default())?;
+    labels::enforced(process.selinux_label.as_deref())?;
     let user = &process.user;
     Ok(ProcessConfig {
         capabilities: process.capabilities.as_ref().map(capabilities).unwrap_or_default(),

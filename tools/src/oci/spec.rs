@@ -16,13 +16,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// Properties that we do not implement. `cgroup::Resources` checks those of `linux.resources`.
-const REFUSED: [&str; 8] = [
-    "/process/selinuxLabel",
+const REFUSED: [&str; 6] = [
     "/process/scheduler",
     "/process/ioPriority",
     "/process/execCPUAffinity",
     "/linux/netDevices",
-    "/linux/mountLabel",
     "/linux/intelRdt",
     "/linux/memoryPolicy",
 ];
@@ -65,6 +63,7 @@ pub struct Process {
     pub rlimits: Option<Vec<PosixRlimit>>,
     pub no_new_privileges: Option<bool>,
     pub apparmor_profile: Option<String>,
+    pub selinux_label: Option<String>,
     pub oom_score_adj: Option<i32>,
 }
 
@@ -108,9 +107,13 @@ impl Config {
         self.namespaces().iter().find(|namespace| namespace.typ() == kind)
     }
 
-    /// In the order of their names.
+    /// By their dotted names, and in that order.
     pub fn sysctls(&self) -> BTreeMap<String, String> {
-        self.linux.sysctl().clone().into_iter().flatten().collect()
+        let dotted = |name: String| match name.chars().find(|it| matches!(it, '.' | '/')) {
+            Some('/') => crate::plan::swap_separators(&name),
+            _ => name,
+        };
+        self.linux.sysctl().clone().into_iter().flatten().map(|(name, value)| (dotted(name), value)).collect()
     }
 }
 

@@ -1,9 +1,9 @@
 //! From a bundle to a container that is ready to launch.
 
 use super::spec::Config;
-use super::{Options, mounts, namespaces, network, policy, process, seccomp};
+use super::{Options, mounts, namespaces, network, pod, policy, process, seccomp};
 use crate::cgroup::Placement;
-use crate::container::{Launch, Origin};
+use crate::container::{Launch, OomScore, Origin};
 use crate::host;
 use crate::plan::{Plan, SavePlan};
 use anyhow::{Context, Result, ensure};
@@ -78,12 +78,13 @@ fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<P
         if options.no_network { Some(Policy { reach: Reach::Nothing, rules: Vec::new() }) } else { policy };
     let network = Some(network::plan(bundle, config, policy)?);
     let (exports, mounts) = mounts::plan(bundle, config)?;
-    let mut settings: Vec<_> =
-        config.sysctls().into_iter().filter(|(name, _)| network::is_sentrys(name)).collect();
+    let mut settings = namespaces::ipc_settings(config)?;
+    settings.extend(config.sysctls().into_iter().filter(|(name, _)| network::is_sentrys(name)));
     let domain_name = spec.domainname.clone().filter(|name| !name.is_empty());
     settings.extend(domain_name.map(|name| ("kernel.domainname".into(), name)));
-    let ((terminal, console_size), oom_score) =
-        (process::terminal(&config.process), config.process.oom_score_adj);
+    let ((terminal, console_size), is_rank) =
+        (process::terminal(&config.process), pod::uid(config).is_some());
+    let oom_score = config.process.oom_score_adj.map(|adjustment| OomScore { adjustment, is_rank });
     let mut process = process::translate(&config.process)?;
     process.limits.insert(0, process::inherited_file_limit());
     let filter = linux.seccomp().as_ref().map(seccomp::compile).transpose().context("linux.seccomp")?;

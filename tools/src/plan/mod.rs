@@ -10,6 +10,23 @@ use sentry::config::{HostMount, ImageFiles, KernelConfig, MountConfig, MountSour
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+/// The settings of an IPC namespace.
+pub const IPC_SYSCTLS: [&str; 13] = [
+    "fs.mqueue.msg_default",
+    "fs.mqueue.msg_max",
+    "fs.mqueue.msgsize_default",
+    "fs.mqueue.msgsize_max",
+    "fs.mqueue.queues_max",
+    "kernel.msgmax",
+    "kernel.msgmnb",
+    "kernel.msgmni",
+    "kernel.sem",
+    "kernel.shm_rmid_forced",
+    "kernel.shmall",
+    "kernel.shmmax",
+    "kernel.shmmni",
+];
+
 pub struct Plan {
     pub backend: platform::Backend,
     pub has_fast_paths: bool,
@@ -170,6 +187,12 @@ pub struct ExportPlan {
     pub guards_git: bool,
     /// A file that has a hard link outside the exports with this flag is copied before it is changed.
     pub breaks_hard_links: bool,
+    /// It has the mounts that are below `source` at the start.
+    pub is_recursive: bool,
+    /// Mounts that the host makes later appear in it. `source` must be a directory.
+    pub is_slave: bool,
+    /// A Unix socket in it may connect this sandbox to another.
+    pub shares_sockets: bool,
     /// A review's layer, which takes the changes in place of `source`.
     pub layer: Option<LayerPlan>,
 }
@@ -214,7 +237,9 @@ pub struct Exports {
 
 impl Exports {
     pub fn add(&mut self, export: ExportPlan) -> HostMount {
-        let mount = HostMount { export: ExportId(self.list.len() as u32), is_writable: export.writable };
+        let ExportPlan { writable: is_writable, is_slave, shares_sockets, .. } = export;
+        let mount =
+            HostMount { export: ExportId(self.list.len() as u32), is_writable, is_slave, shares_sockets };
         self.list.push(export);
         mount
     }
@@ -306,6 +331,9 @@ impl ExportPlan {
             overmounts: Vec::new(),
             guards_git: false,
             breaks_hard_links: false,
+            is_recursive: true,
+            is_slave: false,
+            shares_sockets: false,
             layer: None,
         }
     }
@@ -327,6 +355,15 @@ pub fn path_bytes(path: impl AsRef<Path>) -> Vec<u8> {
     path.as_ref().as_os_str().as_bytes().into()
 }
 
+/// A sysctl's file. As in sysctl.d(5), a slash in a dotted name stands for a dot.
+pub fn sysctl_path(name: &str) -> PathBuf {
+    Path::new("/proc/sys").join(swap_separators(name))
+}
+
+pub fn swap_separators(name: &str) -> String {
+    name.split('.').map(|part| part.replace('/', ".")).collect::<Vec<_>>().join("/")
+}
+
 /// Drops each `NAME=value` entry of an environment that a later one overrides.
 pub fn last_of_each_name(mut entries: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
     let mut names = std::collections::HashSet::new();
@@ -339,5 +376,13 @@ pub fn last_of_each_name(mut entries: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
 /// A mount with no flag set.
 pub fn mount(target: impl AsRef<Path>, source: MountSource) -> MountConfig {
     let target = path_bytes(target);
-    MountConfig { target, source, read_only: false, no_exec: false, no_suid: false, no_dev: false }
+    MountConfig {
+        target,
+        source,
+        read_only: false,
+        no_exec: false,
+        no_suid: false,
+        no_dev: false,
+        no_symfollow: false,
+    }
 }

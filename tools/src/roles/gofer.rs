@@ -117,11 +117,21 @@ fn set_up(
     if let Some((uid, gid)) = caller {
         jail::map_root("self", uid, gid, false)?;
     }
-    jail::enter_namespaces()?;
+    let failure = |plan: &ExportPlan| format!("cannot mount {}", plan.source.display());
+    let open = |plan: &ExportPlan| {
+        jail::files::bind_with(&plan.source, plan.is_recursive).with_context(|| failure(plan))
+    };
+    let mut slaves = if plans.iter().any(|plan| plan.is_slave) {
+        let open_slaves = || plans.iter().filter(|plan| plan.is_slave).map(open).collect();
+        jail::enter_namespaces_keeping::<Vec<_>>(open_slaves)?
+    } else {
+        jail::enter_namespaces().and(Ok(Vec::new()))?
+    };
     rustix::process::umask(Mode::empty());
     let mut anchors = Vec::new();
     let bind = |plan: &ExportPlan| {
-        bind(plan, &mut anchors).with_context(|| format!("cannot mount {}", plan.source.display()))
+        let root = if plan.is_slave { slaves.remove(0) } else { open(plan)? };
+        export(plan, root, &mut anchors).with_context(|| failure(plan))
     };
     let mut exports = plans.iter().map(bind).collect::<Result<Vec<_>>>()?;
     let store = plans.iter().any(|plan| plan.guards_git).then(|| jail::files::tmpfs(&PRIVATE_FILES));
@@ -129,6 +139,8 @@ fn set_up(
     let own_descriptors =
         jail::files::bind(Path::new("/proc/self/fd")).context("cannot bind /proc/self/fd")?;
     jail::files::enter_empty_root()?;
+    let slaves = Vec::from_iter(exports.iter().filter(|it| it.is_slave).map(|it| it.root.as_fd()));
+    jail::slaves::attach(&slaves).context("cannot receive the host's mounts")?;
     anchors
         .into_iter()
         .try_for_each(overmounts::Anchor::attach)
@@ -183,7 +195,8 @@ fn set_up(
     // With a longer time slice than the Sentry's workers, the gofer would be preempted at each reply, which costs two
     // more context switches.
     platform::host::prefer_low_latency();
-    jail::seccomp::install_filter(allowed::GOFER)?;
+    let has_sockets = plans.iter().any(|plan| plan.shares_sockets);
+    jail::seccomp::install_filter(if has_sockets { allowed::GOFER_WITH_SOCKETS } else { allowed::GOFER })?;
     if is_audited {
         socket.listen();
     }
@@ -196,8 +209,7 @@ fn set_up(
     Ok(server)
 }
 
-fn bind(plan: &ExportPlan, anchors: &mut Vec<overmounts::Anchor>) -> Result<Export> {
-    let mut root = jail::files::bind(&plan.source)?;
+fn export(plan: &ExportPlan, mut root: OwnedFd, anchors: &mut Vec<overmounts::Anchor>) -> Result<Export> {
     let status = rustix::fs::fstat(&root)?;
     match FileType::from_raw_mode(status.st_mode) {
         FileType::Directory | FileType::RegularFile => {}
@@ -224,6 +236,7 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<overmounts::Anchor>) -> Result<Expo
             .under_layer(mount, std::fs::File::options().read(true).write(true).open(&layer.journal)?)?;
     }
     (served.guards_git, served.writable) = (plan.guards_git, plan.writable);
+    (served.is_slave, served.shares_sockets) = (plan.is_slave, plan.shares_sockets);
     served.breaks_hard_links = plan.breaks_hard_links && plan.layer.is_none();
     Ok(served)
 }

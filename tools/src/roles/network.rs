@@ -3,8 +3,10 @@
 use crate::control::Report;
 use crate::jail::{self, allowed};
 use crate::plan::network::{NetworkNamespace, NetworkPlan};
+use crate::plan::sysctl_path;
 use abi::errno::{EAGAIN, SysResult};
 use anyhow::{Context, Result, ensure};
+use gofer::net::protocol::SHOWN_SYSCTLS;
 use gofer::net::{Broker, NetnsMode, Published, RouteSocket, Settings};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketType, ipproto};
@@ -141,7 +143,12 @@ fn set_up_namespace(plan: &NetworkPlan) -> Result<NetnsMode> {
     if is_containers_own && plan.settings.iter().all(|(name, _)| name != PING_GROUPS) && !may_ping() {
         write_setting(PING_GROUPS, &format!("{0} {0}", rustix::process::getegid().as_raw()))?;
     }
-    Ok(NetnsMode::Container(rtnetlink, read_setting(FIRST_OPEN_PORT)?.parse().unwrap_or(u16::MAX)))
+    let shown = SHOWN_SYSCTLS.iter().filter_map(|name| Some((name.to_string(), read_setting(name).ok()?)));
+    Ok(NetnsMode::Container(
+        rtnetlink,
+        read_setting(FIRST_OPEN_PORT)?.parse().unwrap_or(u16::MAX),
+        shown.collect(),
+    ))
 }
 
 /// Joins a network namespace. Returns false if this process was in it already.
@@ -154,17 +161,13 @@ fn join(path: &Path) -> Result<bool> {
     Ok(is_another)
 }
 
-fn setting_path(name: &str) -> String {
-    format!("/proc/sys/{}", name.replace('.', "/"))
-}
-
 fn read_setting(name: &str) -> Result<String> {
-    Ok(std::fs::read_to_string(setting_path(name))
+    Ok(std::fs::read_to_string(sysctl_path(name))
         .with_context(|| format!("cannot read {name}"))?
         .trim()
         .into())
 }
 
 fn write_setting(name: &str, value: &str) -> Result<()> {
-    std::fs::write(setting_path(name), value).with_context(|| format!("cannot set {name}"))
+    std::fs::write(sysctl_path(name), value).with_context(|| format!("cannot set {name}"))
 }

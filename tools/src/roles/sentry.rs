@@ -42,6 +42,7 @@ pub fn main(
     gofer: Option<BorrowedFd<'_>>,
     image: Option<(&ImageFiles, &DiskFiles)>,
     snapshot: Option<&Snapshot>,
+    stub_score: Option<i32>,
 ) -> u8 {
     let cpu = runtime::current_cpu();
     let start = || {
@@ -50,7 +51,7 @@ pub fn main(
         // If the gofer has failed, `connect` finds out.
         gofer.iter().for_each(|gofer| _ = gofer::Client::call_ahead(gofer.as_fd(), cpu));
         let (image, snapshot) = (image.map(duplicate).transpose()?, snapshot.map(files_of).transpose()?);
-        Ok((set_up(caller, supervisor)?, socket, gofer, image, snapshot))
+        Ok((set_up(caller, supervisor, stub_score)?, socket, gofer, image, snapshot))
     };
     let (platform, socket, gofer, image, snapshot) = match start() {
         Ok(parts) => parts,
@@ -104,7 +105,11 @@ fn confine(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<pla
     Ok(options)
 }
 
-fn set_up(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<&'static Platform> {
+fn set_up(
+    caller: Option<(u32, u32)>,
+    supervisor: BorrowedFd<'_>,
+    stub_score: Option<i32>,
+) -> Result<&'static Platform> {
     let oom_score = File::options().read(true).write(true).open("/proc/self/oom_score_adj");
     let oom_score = oom_score.context("cannot open /proc/self/oom_score_adj")?;
     let options = confine(caller, supervisor)?;
@@ -112,8 +117,8 @@ fn set_up(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<&'st
     // Stubs inherit their score from the first, which inherits ours. So ours is raised while that one starts.
     let mut own_score = [0; 8];
     let length = oom_score.read_at(&mut own_score, 0)?;
-    let stub_score =
-        str::from_utf8(&own_score[..length])?.trim().parse::<i32>()?.min(0) + STUB_OOM_SCORE_OFFSET;
+    let own: i32 = str::from_utf8(&own_score[..length])?.trim().parse()?;
+    let stub_score = stub_score.unwrap_or(own.min(0) + STUB_OOM_SCORE_OFFSET).max(own);
     oom_score.write_at(stub_score.to_string().as_bytes(), 0).context("cannot set oom_score_adj")?;
     let platform = Platform::start(&options)?;
     oom_score.write_at(&own_score[..length], 0).context("cannot restore oom_score_adj")?;

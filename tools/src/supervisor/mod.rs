@@ -91,6 +91,8 @@ pub struct HostSetup<'a> {
     pub cgroup: Option<Cgroup>,
     /// The first process's descriptors from 3 up.
     pub preserved: &'a [BorrowedFd<'static>],
+    /// The `oom_score_adj` of guest processes on the host, if it is not to follow from this process's.
+    pub guest_oom_score: Option<i32>,
 }
 
 impl Sandbox {
@@ -105,13 +107,14 @@ impl Sandbox {
             return Self::create_in(plan, HostSetup::default());
         }
         let cgroup = cgroup.context("cannot enforce the limits")?;
-        let setup = HostSetup { resources: Some(&resources), cgroup: Some(cgroup.0.clone()), preserved: &[] };
+        let setup =
+            HostSetup { resources: Some(&resources), cgroup: Some(cgroup.0.clone()), ..HostSetup::default() };
         Ok(Self { _own_cgroup: Some(cgroup), ..Self::create_in(plan, setup)? })
     }
 
     pub fn create_in(
         mut plan: Plan,
-        HostSetup { resources, cgroup, preserved }: HostSetup<'_>,
+        HostSetup { resources, cgroup, preserved, guest_oom_score }: HostSetup<'_>,
     ) -> Result<Self> {
         let signals = Signals::intercept()?;
         let lacks_memory_limit = plan.has_default_limits && plan.limits.memory.is_none();
@@ -148,7 +151,15 @@ impl Sandbox {
         kept.extend(snapshot.iter().flat_map(|it| it.pages.iter().chain([&it.state])).map(AsFd::as_fd));
         let start_sentry = || {
             JailedProcess::start(Role::Sentry, true, &log_writer, &kept, |socket| {
-                roles::sentry::main(&plan.kernel, caller, socket.as_fd(), to_gofer, image, snapshot)
+                roles::sentry::main(
+                    &plan.kernel,
+                    caller,
+                    socket.as_fd(),
+                    to_gofer,
+                    image,
+                    snapshot,
+                    guest_oom_score,
+                )
             })
         };
         let mut sentry;

@@ -75,7 +75,23 @@ pub struct Description {
     pub is_shared: bool,
     /// `ip_unprivileged_port_start`
     pub first_open_port: u16,
+    /// Those of `SHOWN_SYSCTLS` that a container's network namespace has, with their values.
+    pub sysctls: Vec<(String, String)>,
 }
+
+/// The settings of a container's network namespace that the guest is shown.
+pub const SHOWN_SYSCTLS: [&str; 10] = [
+    "net.core.somaxconn",
+    "net.ipv4.ip_local_port_range",
+    "net.ipv4.ip_local_reserved_ports",
+    "net.ipv4.tcp_fin_timeout",
+    "net.ipv4.tcp_keepalive_intvl",
+    "net.ipv4.tcp_keepalive_probes",
+    "net.ipv4.tcp_keepalive_time",
+    "net.ipv4.tcp_rmem",
+    "net.ipv4.tcp_syncookies",
+    "net.ipv4.tcp_wmem",
+];
 
 /// Comes with the connected stream, unless it is an errno.
 pub type Opened = Result<StreamKind, i32>;

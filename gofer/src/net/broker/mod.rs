@@ -59,8 +59,8 @@ pub enum ControlMessage {
 pub enum NetnsMode {
     /// The user's. The guest is shown a synthetic interface, and binds no host port.
     Host,
-    /// A container's, with its `ip_unprivileged_port_start`.
-    Container(RouteSocket, u16),
+    /// A container's, with its `ip_unprivileged_port_start` and its `SHOWN_SYSCTLS`.
+    Container(RouteSocket, u16, Vec<(String, String)>),
 }
 
 /// A listening host socket, and the guest's port that it leads to.
@@ -307,12 +307,18 @@ impl Broker {
 
     fn describe(&self) -> SysResult<Description> {
         Ok(match &self.netns_mode {
-            NetnsMode::Host => {
-                Description { topology: synthetic_topology(), is_shared: false, first_open_port: 1024 }
-            }
-            NetnsMode::Container(rtnetlink, port) => {
-                Description { topology: rtnetlink.topology()?, is_shared: true, first_open_port: *port }
-            }
+            NetnsMode::Host => Description {
+                topology: synthetic_topology(),
+                is_shared: false,
+                first_open_port: 1024,
+                sysctls: Vec::new(),
+            },
+            NetnsMode::Container(rtnetlink, port, sysctls) => Description {
+                topology: rtnetlink.topology()?,
+                is_shared: true,
+                first_open_port: *port,
+                sysctls: sysctls.clone(),
+            },
         })
     }
 

@@ -159,8 +159,8 @@ impl Cache {
 
 impl CacheUpdate {
     /// Whether the reply about `name`, or else about the whole directory, stays valid after this path walk.
-    pub fn covers(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
-        self.has_fast_paths && self.has_no_events(watch, name)
+    pub fn covers(&self, directory: &Node, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
+        self.has_fast_paths && !directory.tree.is_slave && self.has_no_events(watch, name)
     }
 
     /// Whether no inotify event has arrived since the request: for `name`, or else for the whole directory.
@@ -179,7 +179,7 @@ impl CacheUpdate {
         let (access, content) = match &node.entries {
             Some(entries) => {
                 let watch = self.adopt_watch(node, &mut entries.lock(), found.watch);
-                let is_watched = self.covers(watch, None);
+                let is_watched = self.covers(node, watch, None);
                 (is_watched || entry_is_watched, is_watched)
             }
             // A change through another hard link is reported to that link's directory alone.
@@ -231,7 +231,7 @@ impl CacheUpdate {
         moved: bool,
     ) -> SysResult<Validity> {
         let mut entries = directory.entries.as_ref().or_errno(ENOTDIR)?.lock();
-        let validity = Validity::new(self.covers(entries.watch, Some(name)));
+        let validity = Validity::new(self.covers(directory, entries.watch, Some(name)));
         let name =
             entries.by_name.get_key_value(name).map_or_else(|| name.into(), |(known, _)| Arc::clone(known));
         let entry = Entry {
@@ -258,7 +258,7 @@ impl CacheUpdate {
     /// Records that there is no `name`, and returns the node that had it.
     pub fn set_absent(&mut self, directory: &Node, name: &[u8]) -> Option<Arc<Node>> {
         let mut entries = directory.entries.as_ref()?.lock();
-        let validity = Validity::new(self.covers(entries.watch, Some(name)));
+        let validity = Validity::new(self.covers(directory, entries.watch, Some(name)));
         let goes_without_saying = validity == Validity::WATCHED && entries.completeness == Validity::WATCHED;
         let entry =
             (!goes_without_saying).then_some(Entry { node: None, validity, expects_rename_event: false });

@@ -3,11 +3,12 @@
 use super::node::{Entries, Entry, Name, Node};
 use super::validity::Validity;
 use crate::prelude::*;
-use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
+use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, SharedSockets, VfsCaller};
 use abi::file::FileKind;
 use gofer_protocol::files::{self, Access, FileInfo, MAX_STEPS, NewFile, Operation, Reply};
 use platform::sync::MutexGuard;
 use std::any::Any;
+use std::os::fd::OwnedFd;
 
 /// After this many misses in a directory, a listing is fetched, which answers all further ones,
 const MISSES_BEFORE_LISTING: u32 = 16;
@@ -128,7 +129,7 @@ impl Node {
             // Eviction between two pages would have dropped the first.
             let has_all =
                 cursor == 0 || listing.iter().all(|entry| entries.by_name.contains_key(&*entry.name));
-            if has_all && update.covers(entries.watch, None) {
+            if has_all && update.covers(self, entries.watch, None) {
                 entries.completeness = Validity::WATCHED;
                 let is_listed =
                     |name: &[u8]| listing.binary_search_by(|entry| (*entry.name).cmp(name)).is_ok();
@@ -151,17 +152,26 @@ impl Node {
     }
 
     fn make(&self, name: &[u8], file: NewFile, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
+        let (node, fd) = self.make_with_descriptor(name, file, permissions)?;
+        if let Some(fd) = fd {
+            node.keep_for_first_open(fd);
+        }
+        Ok(node)
+    }
+
+    fn make_with_descriptor(
+        &self,
+        name: &[u8],
+        file: NewFile,
+        permissions: Permissions,
+    ) -> SysResult<(Arc<Node>, Option<OwnedFd>)> {
         let access = Access { mode: permissions.mode, uid: permissions.uid, gid: permissions.gid };
         let is_named = !matches!(file, NewFile::Unnamed);
         let sequence = self.files().event_sequence();
         let (reply, fd) =
             self.call(|| Ok(Operation::Create { name: name.into(), file: file.clone(), access }))?;
         let Reply::Created { file: found, empty } = reply else { return err(EIO) };
-        let node = self.record_creation(sequence, is_named.then_some(name), &found, empty)?;
-        if let Some(fd) = fd {
-            node.keep_for_first_open(fd);
-        }
-        Ok(node)
+        Ok((self.record_creation(sequence, is_named.then_some(name), &found, empty)?, fd))
     }
 
     fn record_creation(
@@ -183,7 +193,7 @@ impl Node {
             return Ok(node);
         };
         let node = update.set_present(self, name, found)?;
-        if empty && update.covers(node.watch(), None) {
+        if empty && update.covers(&node, node.watch(), None) {
             node.entries()?.completeness = Validity::WATCHED;
         }
         self.state.lock().content_validity = Validity::NONE;
@@ -207,6 +217,17 @@ impl Node {
 
     fn cached(&self, name: &[u8]) -> Option<Arc<Node>> {
         self.entries().ok()?.by_name.get(name).filter(|entry| entry.validity != Validity::NONE)?.node.clone()
+    }
+}
+
+impl SharedSockets for Node {
+    fn bind(&self, name: &[u8], permissions: Permissions) -> SysResult<(Arc<dyn Inode>, OwnedFd)> {
+        let (node, channel) = self.make_with_descriptor(name, NewFile::BoundSocket, permissions)?;
+        Ok((node, channel.or_errno(ENFILE)?))
+    }
+
+    fn connect(&self, uid: Uid, gid: Gid) -> SysResult<OwnedFd> {
+        self.call(|| Ok(Operation::Connect(files::Peer { uid, gid })))?.1.or_errno(ENFILE)
     }
 }
 

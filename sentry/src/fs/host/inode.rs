@@ -7,7 +7,7 @@ use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, Directory, FileOps, HostLocks, Inode, InodeId, LinkTarget, NewTime,
-    Permissions, VfsCaller, Xattrs,
+    Permissions, SharedSockets, VfsCaller, Xattrs,
 };
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
@@ -210,6 +210,10 @@ impl Inode for Node {
 
     fn as_xattrs(&self) -> Option<&dyn Xattrs> {
         Some(self)
+    }
+
+    fn as_shared_sockets(&self) -> Option<&dyn SharedSockets> {
+        self.tree.shares_sockets.then_some(self)
     }
 
     fn as_host_locks(&self) -> Option<&dyn HostLocks> {

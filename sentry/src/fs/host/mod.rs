@@ -71,6 +71,8 @@ struct Tree {
     files: &'static HostFiles,
     export: ExportId,
     is_writable: bool,
+    is_slave: bool,
+    shares_sockets: bool,
     nodes: Mutex<HashMap<Identity, Weak<Node>>>,
     /// If it is writable: the first directory seen on each of the host's devices that it spans.
     tops: Mutex<HashMap<u64, Arc<Node>>>,
@@ -106,6 +108,8 @@ impl HostFiles {
             files: self,
             export: mount.export,
             is_writable: mount.is_writable,
+            is_slave: mount.is_slave,
+            shares_sockets: mount.shares_sockets,
             nodes: Mutex::default(),
             tops: Mutex::default(),
         };

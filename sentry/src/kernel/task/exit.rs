@@ -125,9 +125,13 @@ impl Task {
         self.leave_undo_list();
         self.set_files(FdTableUser::new(self.kernel.vfs));
         self.set_fs(FsContext::new(self.kernel.vfs, 0));
+        let ipc = self.ipc();
         self.set_namespaces(self.kernel.initial_namespaces.clone());
         self.set_task_state(TaskState::Exited);
-        if let Some(status) = self.leave_process() {
+        let status = self.leave_process();
+        status.inspect(|_| ipc.remove_orphans(self.pid()));
+        drop(ipc);
+        if let Some(status) = status {
             if self.process.is_init() {
                 self.end_namespace().await;
             }

@@ -3,6 +3,7 @@
 use super::address;
 use super::sockopts::IPV6;
 use crate::net::Common;
+use crate::net::sysctls::Sysctls;
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::raw::net::{IP_FREEBIND, IPV6_FREEBIND, IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT};
@@ -15,7 +16,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// `ip_local_port_range`
+/// The default of `ip_local_port_range`.
 pub const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
 
 /// `T` is the handle through which a port's traffic reaches its socket.
@@ -104,14 +105,15 @@ impl<T> Holder<T> {
 }
 
 impl<T> Table<T> {
-    fn free_port(&mut self) -> Option<u16> {
-        let (first, count) = (*EPHEMERAL_PORTS.start(), EPHEMERAL_PORTS.len() as u16);
+    fn free_port(&mut self, sysctls: &Sysctls) -> Option<u16> {
+        let (first, count) = (*sysctls.local_ports.start(), sysctls.local_ports.len() as u16);
         let cursor = self
             .cursor
             .get_or_insert_with(|| hashbrown::DefaultHashBuilder::default().hash_one(0) as u16 % count);
         (0..count).find_map(|_| {
             *cursor = (*cursor + 1) % count;
-            Some(first + *cursor).filter(|port| !self.holders.contains_key(port))
+            Some(first + *cursor)
+                .filter(|port| !self.holders.contains_key(port) && !sysctls.is_reserved(*port))
         })
     }
 }
@@ -126,7 +128,9 @@ impl<T: Clone> Ports<T> {
     ) -> SysResult<Binding<T>> {
         let (mut table, is_chosen) = (self.0.lock(), bind_address.address.port() != 0);
         if !is_chosen {
-            bind_address.address.set_port(table.free_port().or_errno(EADDRINUSE)?);
+            bind_address
+                .address
+                .set_port(table.free_port(common.network.fetched_sysctls()).or_errno(EADDRINUSE)?);
         }
         table.serial += 1;
         let (serial, holders) = (table.serial, table.holders.entry(bind_address.address.port()).or_default());

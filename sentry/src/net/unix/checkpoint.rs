@@ -2,12 +2,15 @@
 
 use super::inbox::Message;
 use super::names::{Key, MAX_NAME, Name};
+use super::outside::HostStream;
 use super::{Backlog, PeerCred, Phase, Rights, UnixSocket};
 use crate::checkpoint::*;
+use crate::fd::ByteQueue;
 use crate::net::checkpoint::{Held, SockRecord, hold};
 use crate::prelude::*;
 use crate::vfs::{PathRecord, VfsPath};
 use abi::socket::{AF_UNIX, PeerCredentials, Shutdown};
+use gofer_protocol::files::Peer;
 use std::time::Duration;
 
 #[derive(Serialize, Deserialize)]
@@ -31,8 +34,17 @@ pub struct SocketRecord {
 #[serde(rename_all = "snake_case")]
 enum StateRecord {
     Unconnected,
-    Listening { backlog: u32, pending: Vec<Ref> },
+    Listening {
+        backlog: u32,
+        pending: Vec<Ref>,
+    },
     Connected(Ref),
+    /// It led to another sandbox, and comes back closed by its peer. `peeked` is still read first.
+    Outside {
+        uid: Uid,
+        gid: Gid,
+        peeked: ByteBuf,
+    },
     Closed,
 }
 
@@ -86,6 +98,10 @@ impl Save for UnixSocket {
                     pending: sockets.iter().map(|socket| saver.object(socket)).collect(),
                 },
                 Phase::Connected(peer) => StateRecord::Connected(saver.object(peer)),
+                Phase::Outside(stream) => {
+                    let Peer { uid, gid } = stream.peer;
+                    StateRecord::Outside { uid, gid, peeked: stream.held.to_vec().into() }
+                }
                 Phase::Closed => StateRecord::Closed,
             },
             shutdown: state.shut.bits(),
@@ -167,6 +183,16 @@ impl UnixSocket {
                 Phase::Listening(Backlog { limit: backlog as usize, sockets })
             }
             StateRecord::Connected(peer) => Phase::Connected(loader.object(peer)?),
+            StateRecord::Outside { uid, gid, peeked } => {
+                let mut held = ByteQueue::new(&self.stack.budget);
+                if !peeked.is_empty() && held.fill(&mut &peeked[..], usize::MAX) != Ok(peeked.len()) {
+                    return Err(out_of_memory());
+                }
+                self.state.lock().shut = Shutdown::all();
+                Phase::Outside(
+                    HostStream { link: None, held, peer: Peer { uid, gid }, peer_name: None }.into(),
+                )
+            }
             StateRecord::Closed => Phase::Closed,
         };
         self.state.lock().phase = phase;

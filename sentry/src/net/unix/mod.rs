@@ -3,6 +3,7 @@
 mod checkpoint;
 mod inbox;
 mod names;
+mod outside;
 mod rights;
 mod transfer;
 
@@ -23,7 +24,8 @@ use abi::raw::net::{SO_PASSCRED, SO_PEERCRED, SO_PEERGROUPS};
 use abi::socket::*;
 use hashbrown::HashMap;
 use inbox::{ConsumedMessages, Inbox};
-use names::{Binding, Name};
+use names::{Binding, Name, Target};
+use outside::{HostStream, Outside};
 use std::collections::VecDeque;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -63,6 +65,7 @@ struct State {
     shut: Shutdown,
     /// Who made the other end; for a listener, who listens.
     peer_cred: Option<PeerCred>,
+    outside: Outside,
 }
 
 enum Phase {
@@ -70,6 +73,8 @@ enum Phase {
     Listening(Backlog),
     /// The peer may have been closed since.
     Connected(Arc<UnixSocket>),
+    /// Connected to a socket of another sandbox.
+    Outside(Box<HostStream>),
     Closed,
 }
 
@@ -91,6 +96,14 @@ impl PeerCred {
 impl State {
     fn peer(&self) -> Option<&Arc<UnixSocket>> {
         if let Phase::Connected(peer) = &self.phase { Some(peer) } else { None }
+    }
+
+    fn check_unconnected(&self) -> SysResult<()> {
+        match self.phase {
+            Phase::Idle => Ok(()),
+            Phase::Connected(_) | Phase::Outside(_) => err(EISCONN),
+            _ => err(EINVAL),
+        }
     }
 
     fn is_connected_to(&self, socket: &UnixSocket) -> bool {
@@ -121,7 +134,13 @@ impl UnixSocket {
             common,
             setup: Mutex::default(),
             name: OnceLock::new(),
-            state: Mutex::new(State { phase: Phase::Idle, inbox, shut: Shutdown::empty(), peer_cred: None }),
+            state: Mutex::new(State {
+                phase: Phase::Idle,
+                inbox,
+                shut: Shutdown::empty(),
+                peer_cred: None,
+                outside: Outside::Nothing,
+            }),
             unread_by_peers: AtomicUsize::new(0),
             room: WaitQueue::default(),
             awaited: Mutex::default(),
@@ -196,13 +215,19 @@ impl UnixSocket {
         if needs_name { self.bind_name(task, None) } else { Ok(()) }
     }
 
+    /// The socket that this listener will give for a connection.
+    fn new_server(&self, common: Common) -> Arc<Self> {
+        let server = Self::with_common(common);
+        if let Some(name) = self.name.get() {
+            server.name.get_or_init(|| name.clone());
+        }
+        server.common.options.lock().inherit_credential_passing(&self.common.options.lock());
+        server
+    }
+
     fn connect_to_listener(&self, task: &dyn VfsCaller, listener: &Arc<Self>) -> SysResult<()> {
         let _setup = self.setup.lock();
-        let own_error = match self.state.lock().phase {
-            Phase::Idle => Ok(()),
-            Phase::Connected(_) => err(EISCONN),
-            _ => err(EINVAL),
-        };
+        let own_error = self.state.lock().check_unconnected();
         let this = self.this()?;
         let mut state = listener.state.lock();
         let State { phase: Phase::Listening(backlog), shut, peer_cred, .. } = &mut *state else {
@@ -215,15 +240,11 @@ impl UnixSocket {
             return Err(self.wait_for_peer_space(listener));
         }
         own_error?;
-        let server = Self::with_common(Common::within(
+        let server = listener.new_server(Common::within(
             self.common.network.clone(),
             task.credentials().uid.fs,
             (AF_UNIX, self.common.kind, 0),
         )?);
-        if let Some(name) = listener.name.get() {
-            server.name.get_or_init(|| name.clone());
-        }
-        server.common.options.lock().inherit_credential_passing(&listener.common.options.lock());
         server.join(&this, PeerCred::of(task));
         self.join(&server, peer_cred.clone());
         backlog.sockets.push_back(server);
@@ -273,7 +294,7 @@ impl UnixSocket {
         drop(self.setup.lock().take());
         let mut state = self.state.lock();
         let (phase, unread) = (std::mem::replace(&mut state.phase, Phase::Closed), state.inbox.take_all());
-        state.shut = Shutdown::all();
+        (state.shut, state.outside) = (Shutdown::all(), Outside::Nothing);
         drop(state);
         self.awaited.lock().clear();
         self.room.notify_all();
@@ -308,7 +329,13 @@ impl Socket for UnixSocket {
             self.set_datagram_peer(None);
             return Ok(());
         }
-        let target = self.domain().find(task, address, self)?;
+        let target = match self.domain().look_up(task, address, self)? {
+            Target::Socket(target) => target,
+            Target::Unbound(file, name) if self.common.kind == SocketKind::Stream => {
+                return self.connect_outside(task, &file, name);
+            }
+            Target::Unbound(..) => return err(ECONNREFUSED),
+        };
         self.name_if_passing_credentials(task)?;
         if self.has_connections() {
             return self.connect_to_listener(task, &target);
@@ -326,6 +353,9 @@ impl Socket for UnixSocket {
         }
         let _setup = self.setup.lock();
         self.name.get().or_errno(EINVAL)?;
+        if self.state.lock().check_unconnected().is_ok() {
+            self.listen_outside(limit)?;
+        }
         let mut state = self.state.lock();
         match &mut state.phase {
             Phase::Idle => state.phase = Phase::Listening(Backlog { limit, sockets: VecDeque::new() }),
@@ -343,6 +373,9 @@ impl Socket for UnixSocket {
 
     fn accept(&self, flags: MessageFlags) -> SysResult<Arc<dyn Socket>> {
         let mut state = self.state.lock();
+        if let Some(socket) = self.accept_outside(&state)? {
+            return Ok(socket);
+        }
         let has_ended = state.shut.contains(Shutdown::READ) && !flags.contains(MessageFlags::DONTWAIT);
         let Phase::Listening(backlog) = &mut state.phase else {
             return err(if self.has_connections() { EINVAL } else { EOPNOTSUPP });
@@ -380,7 +413,14 @@ impl Socket for UnixSocket {
     fn shut_down(&self, directions: Shutdown) -> SysResult<()> {
         self.add_shutdown(directions, None);
         self.room.notify_all();
-        let peer = self.state.lock().peer().filter(|_| self.has_connections()).cloned();
+        let mut state = self.state.lock();
+        match &state.phase {
+            Phase::Outside(stream) if directions.contains(Shutdown::WRITE) => stream.stop_sending(),
+            Phase::Listening(_) if directions.contains(Shutdown::READ) => state.outside = Outside::Nothing,
+            _ => {}
+        }
+        let peer = state.peer().filter(|_| self.has_connections()).cloned();
+        drop(state);
         if let Some(peer) = peer {
             peer.add_shutdown(if directions.is_all() { directions } else { !directions }, None);
         }
@@ -392,14 +432,19 @@ impl Socket for UnixSocket {
     }
 
     fn peer_address(&self) -> SysResult<Address> {
-        Ok(self.state.lock().peer().or_errno(ENOTCONN)?.local_address())
+        match &self.state.lock().phase {
+            Phase::Connected(peer) => Ok(peer.local_address()),
+            Phase::Outside(stream) => Ok(Name::address(stream.peer_name.as_ref())),
+            _ => err(ENOTCONN),
+        }
     }
 
     fn readiness(&self) -> Events {
         let state = self.state.lock();
         let mut events = Events::empty();
         let (has_input, mut is_writable) = match &state.phase {
-            Phase::Listening(backlog) => (!backlog.sockets.is_empty(), false),
+            Phase::Listening(backlog) => (!backlog.sockets.is_empty() || state.outside.has_arrival(), false),
+            Phase::Outside(stream) => return stream.readiness(state.shut),
             _ => (!state.inbox.messages().is_empty(), self.has_send_space()),
         };
         events.set(Events::RDHUP, state.shut.contains(Shutdown::READ));
@@ -422,7 +467,12 @@ impl Socket for UnixSocket {
     }
 
     fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
-        let peer_cred = self.state.lock().peer_cred.clone();
+        let state = self.state.lock();
+        if let (SOL_SOCKET, SO_PEERCRED, Phase::Outside(stream)) = (level, name, &state.phase) {
+            return Ok(OptionValue::Peer(stream.credentials()));
+        }
+        let peer_cred = state.peer_cred.clone();
+        drop(state);
         match (level, name, peer_cred) {
             (SOL_SOCKET, SO_PEERCRED, Some(PeerCred(pid, peer))) => Ok(OptionValue::Peer(PeerCredentials {
                 pid,
@@ -454,6 +504,7 @@ impl Socket for UnixSocket {
         let state = self.state.lock();
         let count = match request {
             FIONREAD if matches!(state.phase, Phase::Listening(_)) => return err(EINVAL),
+            FIONREAD if let Phase::Outside(stream) = &state.phase => stream.unread_bytes(),
             FIONREAD if self.has_connections() => state.inbox.unread_bytes(),
             FIONREAD => state.inbox.messages().front().map_or(0, |message| message.unread),
             TIOCOUTQ => self.unread_by_peers.load(SeqCst),

@@ -1,5 +1,6 @@
 //! The names of Unix sockets: paths, and the abstract ones that start with a NUL.
 
+use super::outside::Outside;
 use super::{Domain, Phase, UnixSocket};
 use crate::net::{Address, NetNamespace};
 use crate::prelude::*;
@@ -54,6 +55,13 @@ pub struct Names {
     pub next_automatic: u32,
 }
 
+/// What an address leads to.
+pub(super) enum Target {
+    Socket(Arc<UnixSocket>),
+    /// A file that no socket of this sandbox is bound to.
+    Unbound(vfs::VfsPath, Name),
+}
+
 /// A socket's binding to its name.
 pub struct Binding {
     domain: &'static Domain,
@@ -93,8 +101,15 @@ impl Domain {
         let (key, node) = match &name {
             Name::Abstract(name) => (Key::Abstract(kind, name.clone()), None),
             Name::Path(path) => {
-                let node = vfs::make_node(task, Fd::CWD, path, FileKind::Socket, 0o777)
-                    .map_err(|error| if error == EEXIST { errno(EADDRINUSE) } else { error })?;
+                let made = match kind {
+                    SocketKind::Stream => vfs::make_stream_socket(task, path),
+                    _ => {
+                        vfs::make_node(task, Fd::CWD, path, FileKind::Socket, 0o777).map(|node| (node, None))
+                    }
+                };
+                let (node, channel) =
+                    made.map_err(|error| if error == EEXIST { errno(EADDRINUSE) } else { error })?;
+                socket.state.lock().outside = channel.map_or(Outside::Nothing, Outside::Bound);
                 (Key::Node(node.inode().id()), Some(node))
             }
         };
@@ -123,23 +138,34 @@ impl Domain {
         address: &[u8],
         seeker: &UnixSocket,
     ) -> SysResult<Arc<UnixSocket>> {
-        let kind = seeker.common.kind;
-        let key = match Name::parse(address)?.or_errno(EINVAL)? {
-            Name::Abstract(name) => Key::Abstract(kind, name),
+        match self.look_up(task, address, seeker)? {
+            Target::Socket(socket) => Ok(socket),
+            Target::Unbound(..) => err(ECONNREFUSED),
+        }
+    }
+
+    pub(super) fn look_up(
+        &self,
+        task: &dyn VfsCaller,
+        address: &[u8],
+        seeker: &UnixSocket,
+    ) -> SysResult<Target> {
+        let (kind, name) = (seeker.common.kind, Name::parse(address)?.or_errno(EINVAL)?);
+        let (key, node) = match &name {
+            Name::Abstract(name) => (Key::Abstract(kind, name.clone()), None),
             Name::Path(path) => {
-                let node = vfs::resolve(task, Fd::CWD, &path, Lookup::empty())?;
+                let node = vfs::resolve(task, Fd::CWD, path, Lookup::empty())?;
                 node.check_access(task, Access::WRITE)?;
-                Key::Node(node.inode().id())
+                (Key::Node(node.inode().id()), Some(node))
             }
         };
-        let socket = self
-            .names_for(&seeker.common.network, &key)
-            .lock()
-            .bound
-            .get(&key)
-            .and_then(Weak::upgrade)
-            .or_errno(ECONNREFUSED)?;
-        if socket.common.kind == kind { Ok(socket) } else { err(EPROTOTYPE) }
+        let socket =
+            self.names_for(&seeker.common.network, &key).lock().bound.get(&key).and_then(Weak::upgrade);
+        match socket {
+            Some(socket) if socket.common.kind == kind => Ok(Target::Socket(socket)),
+            Some(_) => err(EPROTOTYPE),
+            None => Ok(Target::Unbound(node.or_errno(ECONNREFUSED)?, name)),
+        }
     }
 
     /// The text of /proc/net/unix.
@@ -152,7 +178,7 @@ impl Domain {
             let (state, inode) = (socket.state.lock(), socket.common.inode_number.get());
             let flags = if matches!(state.phase, Phase::Listening(_)) { LISTENING } else { 0 };
             let (references, status) = match (&state.phase, inode) {
-                (Phase::Connected(_), Some(_)) => (3, 3),
+                (Phase::Connected(_) | Phase::Outside(_), Some(_)) => (3, 3),
                 (Phase::Connected(_), None) => (3, 2),
                 _ => (2, 1),
             };

@@ -51,6 +51,9 @@ impl UnixSocket {
     pub(super) fn send_stream(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize> {
         let peer = {
             let state = self.state.lock();
+            if let Phase::Outside(stream) = &state.phase {
+                return stream.send(state.shut, message);
+            }
             match (state.peer(), message.to) {
                 (Some(_), Some(_)) => return err(EISCONN),
                 (None, Some(_)) => return err(EOPNOTSUPP),
@@ -148,6 +151,9 @@ impl UnixSocket {
     pub(super) fn receive_stream(&self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
         let (mut received, mut consumed) = (Received::default(), ConsumedMessages::new());
         let mut state = self.state.lock();
+        if let State { phase: Phase::Outside(stream), shut, .. } = &mut *state {
+            return stream.receive(&self.common, *shut, sink, flags);
+        }
         state.peer().or_errno(EINVAL)?;
         let Some(first) = state.inbox.messages().front() else {
             self.common.take_error()?;

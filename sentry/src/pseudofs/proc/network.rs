@@ -21,6 +21,16 @@ macro_rules! fixed {
     };
 }
 
+/// A setting of net.ipv4 that a container's network has on the host, and its value in any other.
+macro_rules! of_container {
+    ($name:literal, $($format:tt)*) => {
+        ($name, File(0o444, |reader, _| match reader.network().sysctls().get(concat!("net.ipv4.", $name)) {
+            Some(value) => line(value),
+            None => line(format_args!($($format)*)),
+        }))
+    };
+}
+
 pub const TABLES: Item<ProcSubject> = Directory(&[
     ("dev", table!(describe_traffic())),
     ("icmp", table!(describe_sockets(Ping, AF_INET))),
@@ -58,10 +68,10 @@ const CORE: Item<ProcSubject> = Directory(&[
         "somaxconn",
         Setting(
             0o644,
-            |reader, _| line(reader.network().max_backlog.load(Relaxed)),
+            |reader, _| line(reader.network().max_backlog().load(Relaxed)),
             |writer, _, text| {
                 number::<u32>(writer, text)
-                    .map(|limit| writer.network().max_backlog.store(limit as usize, Relaxed))
+                    .map(|limit| writer.network().max_backlog().store(limit as usize, Relaxed))
             },
         ),
     ),
@@ -71,7 +81,8 @@ const CORE: Item<ProcSubject> = Directory(&[
 
 const IPV4: Item<ProcSubject> = Directory(&[
     ("ip_forward", OFF),
-    ("ip_local_port_range", fixed!("{}\t{}", EPHEMERAL_PORTS.start(), EPHEMERAL_PORTS.end())),
+    of_container!("ip_local_port_range", "{}\t{}", EPHEMERAL_PORTS.start(), EPHEMERAL_PORTS.end()),
+    of_container!("ip_local_reserved_ports", ""),
     (
         "ip_unprivileged_port_start",
         Setting(
@@ -84,8 +95,13 @@ const IPV4: Item<ProcSubject> = Directory(&[
     ),
     ("ping_group_range", fixed!("0\t{}", i32::MAX)),
     ("tcp_fastopen", OFF),
-    ("tcp_rmem", fixed!("4096\t{TCP_RECEIVE_BUFFER}\t{TCP_RECEIVE_BUFFER}")),
-    ("tcp_wmem", fixed!("4096\t{TCP_SEND_BUFFER}\t{TCP_SEND_BUFFER}")),
+    of_container!("tcp_fin_timeout", "60"),
+    of_container!("tcp_keepalive_intvl", "75"),
+    of_container!("tcp_keepalive_probes", "9"),
+    of_container!("tcp_keepalive_time", "7200"),
+    of_container!("tcp_rmem", "4096\t{TCP_RECEIVE_BUFFER}\t{TCP_RECEIVE_BUFFER}"),
+    of_container!("tcp_syncookies", "1"),
+    of_container!("tcp_wmem", "4096\t{TCP_SEND_BUFFER}\t{TCP_SEND_BUFFER}"),
 ]);
 
 const IPV6_LINK: Item<ProcSubject> = Directory(&[("disable_ipv6", OFF), ("forwarding", OFF)]);

@@ -158,6 +158,7 @@ const KERNEL: Item<ProcSubject> = Directory(&[
     ),
     ("randomize_va_space", fixed!(2)),
     ("sem", ipc_limits!(semmsl in INT, semmns in INT, semopm in INT, semmni in IPC_IDS)),
+    ("shm_rmid_forced", ipc_limits!(shm_rmid_forced in 0..=1)),
     ("shmall", ipc_limits!(shmall in 0..=u64::MAX)),
     ("shmmax", ipc_limits!(shmmax in 0..=u64::MAX)),
     ("shmmni", ipc_limits!(shmmni in IPC_IDS)),

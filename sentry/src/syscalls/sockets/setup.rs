@@ -51,7 +51,7 @@ pub fn bind(task: &Task, fd: Fd, address: UserAddr, length: i32) -> SysResult<()
 pub fn listen(task: &Task, fd: Fd, backlog: u32) -> SysResult<()> {
     let file = task.files().get(fd)?;
     let socket = &SocketFile::of(&file)?.socket;
-    socket.listen(task, socket.common().network.max_backlog.load(Relaxed).min(backlog as usize))
+    socket.listen(task, socket.common().network.max_backlog().load(Relaxed).min(backlog as usize))
 }
 
 pub async fn connect(task: &Task, fd: Fd, address: UserAddr, length: i32) -> SysResult<()> {

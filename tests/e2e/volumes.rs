@@ -1,0 +1,62 @@
+//! The options of a bundle's mounts.
+
+use crate::bundles::bundle;
+use crate::harness::*;
+use serde_json::{Value, json};
+
+/// Adds a bind of `source` at each path, with those options.
+fn add_binds(config: &mut Value, source: &str, binds: &[(&str, &str)]) {
+    let bind = |(path, options): &(&str, &str)| json!({"destination": path, "source": source, "options": Vec::from_iter(options.split(','))});
+    config["mounts"].as_array_mut().unwrap().extend(binds.iter().map(bind));
+}
+
+root_test!(only_a_recursive_bind_shows_submounts, ignore = "needs root", |scene| {
+    let mut config = bundle(scene, "echo $(ls /plain/inner) $(ls /recursive/inner)");
+    let tree =
+        "mkdir -p tree/inner; touch tree/inner/under; mount -t tmpfs none tree/inner; touch tree/inner/over";
+    scene.host_shell(tree).output();
+    add_binds(&mut config, "tree", &[("/plain", "bind"), ("/recursive", "rbind")]);
+    scene.write("config.json", config.to_string());
+    assert_eq!(scene.run(&["run", "one"]).output(), "under over");
+});
+
+root_test!(a_slave_gets_the_hosts_later_mounts, ignore = "needs root", |scene| {
+    let mut config = bundle(scene, "exec sh");
+    let tree = "mkdir tree; mount -t tmpfs --make-shared none tree; mkdir tree/inner; touch tree/inner/under";
+    scene.host_shell(tree).output();
+    let binds = [("/private", "rbind,rprivate"), ("/slave", "rbind,rslave"), ("/guarded", "rbind,rslave,ro")];
+    add_binds(&mut config, "tree", &binds);
+    config["linux"] = json!({"maskedPaths": ["/slave/missing"]});
+    scene.write("config.json", config.to_string());
+    let mut shell = Running::start(&mut scene.cloison(&["run", "one"]));
+    let list = "ls /private/inner; ls /slave/inner; ls /guarded/inner";
+    assert_eq!(shell.ask(list), "under under under");
+    scene.host_shell("mount -t tmpfs none tree/inner; touch tree/inner/over").output();
+    assert_eq!(shell.ask(list), "under over over");
+    assert!(shell.ask("touch /guarded/inner/new").contains("Read-only"));
+    assert_eq!(shell.ask("echo made >/slave/inner/new"), "");
+    assert_eq!(scene.read("tree/inner/new"), "made\n");
+    scene.host_shell("umount --lazy tree/inner").output();
+    assert_eq!(shell.ask(list), "under under under");
+});
+
+seccomp_test!(what_engines_send_by_default_is_accepted, |scene| {
+    let mut config = bundle(scene, "cat /data/link; ! cat /strict/link 2>/dev/null; stat -fc %b /small");
+    scene.host_shell("echo read >data/file; ln -s file data/link").output();
+    add_binds(&mut config, "data", &[("/strict", "rbind,nosymfollow,sync,dirsync,rnoatime,rslave")]);
+    let label = "system_u:object_r:container_file_t:s0:c1,c2";
+    let options =
+        ["nr_blocks=5", "nr_inodes=1k", "inode64", &format!("context=\"{label}\"")].map(String::from);
+    config["mounts"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"destination": "/small", "type": "tmpfs", "options": options}));
+    config["linux"] = json!({"mountLabel": label});
+    config["process"]["apparmorProfile"] = "nerdctl-default".into();
+    // A host that enforces the label would not let it use this directory.
+    if !std::path::Path::new("/sys/fs/selinux/enforce").exists() {
+        config["process"]["selinuxLabel"] = "system_u:system_r:container_t:s0:c1,c2".into();
+    }
+    scene.write("config.json", config.to_string());
+    assert_eq!(scene.run(&["run", "one"]).output(), "read\n5");
+});
