@@ -5,7 +5,8 @@ use crate::harness::*;
 /// A read-only mount of version 2 that claims the memory controller, and a bus that never answers.
 const SCRIPT: &str = r#"mount -t cgroup2 -o ro none /sys/fs/cgroup
     echo memory pids >../controllers; mount --bind ../controllers /sys/fs/cgroup/cgroup.controllers
-    rm -rf "$XDG_RUNTIME_DIR"; mkdir -p "$XDG_RUNTIME_DIR/systemd"; bus=$XDG_RUNTIME_DIR/bus
+    rm -rf "$XDG_RUNTIME_DIR"; mkdir -p "$XDG_RUNTIME_DIR/systemd"; ! test -w /run || mkdir -p /run/systemd
+    bus=$XDG_RUNTIME_DIR/bus
     python3 -c 'import os, signal, socket, sys
 bus = socket.create_server(sys.argv[1], family=socket.AF_UNIX); os.fork() or signal.pause()' "$bus"
     export DBUS_SYSTEM_BUS_ADDRESS=unix:path=$bus PATH=$PWD:$PATH

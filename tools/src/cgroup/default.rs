@@ -5,14 +5,15 @@
 //! multi-threaded supervisor or a gofer out again would also take as long as a whole short run.
 
 use super::layout::{self, Hierarchy};
-use super::{Cgroup, Resources, Scope, systemd, write};
+use super::{Cgroup, Resources, Scope, Setting, nearby_settings, systemd, write};
 use crate::failure::Failure;
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use std::time::Duration;
 
-/// How long systemd may take to create a scope. It is short, since the user did not ask for a cgroup.
-const SCOPE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long systemd may take to answer, and then to create a scope. The user did not ask for a cgroup, but a busy host
+/// is where a sandbox most needs one.
+const SCOPE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Dropping it removes the cgroup, whose processes must have been killed.
 pub struct DefaultCgroup(pub Cgroup);
@@ -70,7 +71,7 @@ impl DefaultCgroup {
         let cgroup = Self(Cgroup::nearby(name, hierarchies)?);
         // A controller stays enabled in every ancestor, and `cpu` or `io` would change how the host shares those out.
         cgroup.0.make(|controller| matches!(controller, "memory" | "pids"))?;
-        cgroup.0.apply_supported(resources)?;
+        cgroup.0.write_supported(resources)?;
         Ok(cgroup)
     }
 
@@ -80,9 +81,10 @@ impl DefaultCgroup {
         ensure!(controllers.split(' ').any(|name| name == "memory"), "our cgroup has no memory controller");
         if systemd::must_ask_for_nearby(&hierarchies) {
             ensure!(systemd::shares_pid_namespace(), "systemd is not in our PID namespace");
-            let scope = Scope::parse("::", name)?;
-            let cgroup = Self(Cgroup::in_scope(scope, pid as u32, hierarchies, resources, SCOPE_TIMEOUT)?);
-            return cgroup.0.apply_supported(resources).and(Ok(cgroup));
+            let (scope, settings) =
+                (Scope::nearby(name, &hierarchies[0]), nearby_settings(resources, &hierarchies[0])?);
+            let cgroup = Self(Cgroup::in_scope(scope, pid as u32, hierarchies, &settings, SCOPE_TIMEOUT)?);
+            return cgroup.0.write_supported(resources).and(Ok(cgroup));
         }
         let cgroup = Self::make(name, hierarchies, resources)?;
         write(&cgroup.0.groups[0].directory.join("cgroup.procs"), &pid.to_string())
@@ -94,9 +96,17 @@ impl DefaultCgroup {
 impl Cgroup {
     /// Sets the limit on memory, which must succeed, and those on swap and tasks if the host supports them.
     pub fn apply_supported(&self, resources: &Resources) -> Result<()> {
+        self.tell_systemd(&self.write_supported(resources)?)
+    }
+
+    /// Returns what it has written.
+    fn write_supported(&self, resources: &Resources) -> Result<Vec<Setting>> {
         let mut least = Resources::default();
         least.memory.limit = resources.memory.limit;
-        self.write_settings(resources).or_else(|_| self.write_settings(&least))?;
-        self.groups.iter().try_for_each(|group| group.hierarchy.carry_limits(&group.directory))
+        let write = |resources| {
+            let settings = nearby_settings(resources, &self.groups[0].hierarchy)?;
+            self.write_settings(&settings).and(Ok(settings))
+        };
+        write(resources).or_else(|_| write(&least))
     }
 }

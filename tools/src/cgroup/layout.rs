@@ -1,6 +1,7 @@
 //! Finds the host's cgroup hierarchies, and creates a cgroup in one.
 
-use super::resources::parse_bandwidth;
+use super::resources::{DEFAULT_PERIOD, parse_bandwidth};
+use super::settings::{Setting, last_value};
 use super::{read, write};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Access;
@@ -44,6 +45,11 @@ pub fn is_writable(directory: &Path) -> bool {
     rustix::fs::access(directory, Access::WRITE_OK).is_ok()
 }
 
+/// Whether processes keep a cgroup from giving controllers to its children. That is so in v2, but for the root.
+pub fn has_processes(directory: &Path) -> bool {
+    directory.join("cgroup.type").exists() && !read(&directory.join("cgroup.procs")).is_empty()
+}
+
 impl Hierarchy {
     pub fn is_unified(&self) -> bool {
         self.controllers == UNIFIED
@@ -66,20 +72,29 @@ impl Hierarchy {
         self.origin.parent().filter(|_| is_leaf).unwrap_or(&self.origin)
     }
 
-    /// Copies each of the caller's limits that is stricter than the new cgroup's own, since a sibling does not inherit
+    /// Adds each of the caller's limits that is stricter than the one in `settings`, since a sibling does not inherit
     /// them.
-    pub fn carry_limits(&self, directory: &Path) -> Result<()> {
-        let rate = |path: &Path| match parse_bandwidth(&read(path)) {
-            Ok((limit @ 0.., period)) => limit as f64 / period.unwrap_or(1) as f64,
+    pub fn carry_limits(&self, settings: &mut Vec<Setting>) {
+        if self.nearest_parent() == self.origin {
+            return;
+        }
+        let rate = |value: &str| match parse_bandwidth(value) {
+            Ok((limit @ 0.., Some(period))) => limit as f64 * DEFAULT_PERIOD as f64 / period as f64,
+            Ok((limit @ 0.., None)) => limit as f64,
             _ => f64::INFINITY,
         };
         for file in ["memory.max", "memory.high", "memory.swap.max", "cpu.max", "pids.max"] {
-            let (callers, own) = (self.origin.join(file), directory.join(file));
-            if self.is_unified() && !directory.starts_with(&self.origin) && rate(&callers) < rate(&own) {
-                write(&own, &read(&callers)).with_context(|| format!("cannot keep the caller's {file}"))?;
+            let callers = read(&self.origin.join(file));
+            if rate(&callers) < last_value(settings, file).map_or(f64::INFINITY, rate) {
+                settings.push(Setting::new(file, callers));
             }
         }
-        Ok(())
+        for file in ["cpuset.cpus", "cpuset.mems"] {
+            let callers = read(&self.origin.join(file));
+            if !callers.is_empty() && last_value(settings, file).is_none() {
+                settings.push(Setting::new(file, callers));
+            }
+        }
     }
 
     /// Makes a cgroup and its missing ancestors, each ready to be joined, and enables the wanted controllers.
@@ -92,7 +107,7 @@ impl Hierarchy {
         }
         if self.is_unified() {
             // Enabling a controller beside processes would make the parent threaded, and its children useless.
-            if parent.join("cgroup.type").exists() && !read(&parent.join("cgroup.procs")).is_empty() {
+            if has_processes(parent) {
                 return Ok(());
             }
             let (control, available) =
@@ -132,16 +147,15 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let files = [
             ("old/memory.max", "4096"),
-            ("new/memory.max", "max"),
             ("old/pids.max", "90"),
-            ("new/pids.max", "80"),
             ("old/cpu.max", "60000 200000"),
-            ("new/cpu.max", "50000 100000"),
+            ("old/cpuset.cpus", "1"),
         ];
-        let new = root.path().join("new");
-        hierarchy(root.path(), &files).carry_limits(&new).unwrap();
-        let limits = ["memory.max", "pids.max", "cpu.max"].map(|file| read(&new.join(file)));
-        assert_eq!(limits, ["4096", "80", "60000 200000"]);
+        let own = [("pids.max", "80"), ("cpu.max", "50000")];
+        let mut settings = own.map(|(file, value)| Setting::new(file, value.into())).into();
+        hierarchy(root.path(), &files).carry_limits(&mut settings);
+        let limits = files.map(|(path, _)| last_value(&settings, &path["old/".len()..]).unwrap());
+        assert_eq!(limits, ["4096", "80", "60000 200000", "1"]);
     }
 
     #[test]

@@ -3,16 +3,19 @@
 
 mod default;
 mod layout;
+mod properties;
 mod resources;
 mod settings;
 mod statistics;
 mod systemd;
+mod tether;
 
 pub use default::DefaultCgroup;
 pub use resources::{Resources, parse_size};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use layout::{Hierarchy, UNIFIED};
+use rustix::fs::StatVfsMountFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
@@ -23,6 +26,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 use systemd::{BUS_TIMEOUT, Scope};
+use tether::Tether;
 
 /// How long killed processes may take to leave.
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -57,7 +61,7 @@ struct Group {
 }
 
 /// A cgroup that this process has created and entered. Dropping it leaves the cgroup and removes it.
-pub struct Membership(pub Cgroup);
+pub struct Membership(pub Cgroup, #[expect(dead_code, reason = "it is only dropped")] Option<Tether>);
 
 impl Drop for Membership {
     fn drop(&mut self) {
@@ -88,25 +92,31 @@ impl Cgroup {
         announce: impl Fn(&Self) -> Result<()>,
     ) -> Result<Membership> {
         let hierarchies = layout::discover()?;
-        let (pid, name) = (std::process::id(), own_name());
+        let (pid, name, first) = (std::process::id(), own_name(), &hierarchies[0]);
+        let is_nearby = matches!(placement, Placement::Nearby);
+        let settings = match is_nearby {
+            true => nearby_settings(resources, first)?,
+            false => settings::list(resources, first.is_unified())?,
+        };
+        let tether = (is_nearby && first.nearest_parent() != first.origin).then(Tether::start).transpose()?;
+        let in_scope = |scope| Self::in_scope(scope, pid, hierarchies.clone(), &settings, BUS_TIMEOUT);
         let cgroup = match placement {
-            Placement::Systemd(path) => {
-                Self::in_scope(Scope::parse(path, &name)?, pid, hierarchies, resources, BUS_TIMEOUT)?
-            }
+            Placement::Systemd(path) => in_scope(Scope::parse(path, &name)?)?,
             Placement::Path(path) => Self::at(path, hierarchies)?,
             Placement::Nearby if systemd::must_ask_for_nearby(&hierarchies) => {
-                Self::in_scope(Scope::parse("::", &name)?, pid, hierarchies, resources, BUS_TIMEOUT)?
+                in_scope(Scope::nearby(&name, first))?
             }
+            // A host may have systemd and no D-Bus.
+            Placement::Nearby if systemd::owns_nearby(&hierarchies) => in_scope(Scope::nearby(&name, first))
+                .inspect_err(|error| log::debug!("the cgroup is made without systemd: {error:#}"))
+                .or_else(|_| Self::nearby(&name, hierarchies))?,
             Placement::Nearby => Self::nearby(&name, hierarchies)?,
         };
         announce(&cgroup)?;
-        let membership = Membership(cgroup);
+        let membership = Membership(cgroup, tether);
         membership.0.make(|_| true)?;
-        membership.0.write_settings(resources)?;
+        membership.0.write_settings(&settings)?;
         for group in &membership.0.groups {
-            if matches!(placement, Placement::Nearby) {
-                group.hierarchy.carry_limits(&group.directory)?;
-            }
             write(&group.directory.join(group.hierarchy.join_file()), "0")
                 .with_context(|| format!("cannot join the cgroup {}", group.directory.display()))?;
         }
@@ -121,14 +131,16 @@ impl Cgroup {
             false => it.has(controller),
         };
         let can_ask = systemd::must_ask_for_nearby(&hierarchies);
-        hierarchies.iter().filter(has_it).any(|it| can_ask || layout::is_writable(it.nearest_parent()))
+        let can_make = |parent: &Path| layout::is_writable(parent) && !layout::has_processes(parent);
+        hierarchies.iter().filter(has_it).any(|it| can_ask || can_make(it.nearest_parent()))
     }
 
     fn nearby(name: &str, hierarchies: Vec<Hierarchy>) -> Result<Self> {
+        let advice = hierarchies.first().filter(|it| it.is_unified()).map_or("", advice_for_unwritable);
         let mut cgroup = Self::at(name.as_ref(), hierarchies)?;
         // With cgroup v1, only some hierarchies may be delegated to the user.
         cgroup.groups.retain(|group| group.directory.parent().is_some_and(layout::is_writable));
-        ensure!(!cgroup.groups.is_empty(), "no cgroup is delegated to this user");
+        ensure!(!cgroup.groups.is_empty(), "no cgroup is delegated to this user{advice}");
         cgroup.groups.iter().filter_map(|group| group.directory.parent()).for_each(remove_stale);
         // An existing cgroup of this name was left by a dead supervisor that had the same pid.
         cgroup.groups.iter_mut().for_each(|group| group.is_borrowed = false);
@@ -165,10 +177,10 @@ impl Cgroup {
         scope: Scope,
         pid: u32,
         hierarchies: Vec<Hierarchy>,
-        resources: &Resources,
+        settings: &[Setting],
         timeout: Duration,
     ) -> Result<Self> {
-        let path = scope.start(pid, resources, hierarchies[0].is_unified(), timeout)?;
+        let path = scope.start(pid, settings, timeout)?;
         let locate = |hierarchy: Hierarchy| Group {
             directory: hierarchy.mount.join(&path),
             hierarchy,
@@ -202,21 +214,35 @@ impl Cgroup {
             (cpu.quota, cpu.period) =
                 if cpu.quota == 0 { (quota, cpu.period) } else { (cpu.quota, period.unwrap_or(0)) };
         }
-        let resources = &resources;
-        self.write_settings(resources)?;
-        self.scope.iter().try_for_each(|scope| scope.update(resources, self.is_unified()))
+        let settings = settings::list(&resources, self.is_unified())?;
+        self.write_settings(&settings)?;
+        self.tell_systemd(&settings)
     }
 
-    fn write_settings(&self, resources: &Resources) -> Result<()> {
+    fn tell_systemd(&self, settings: &[Setting]) -> Result<()> {
+        self.scope.iter().try_for_each(|scope| scope.update(settings))
+    }
+
+    /// The error for a setting whose file is missing.
+    fn lacks(&self, file: &str) -> anyhow::Error {
+        let parent = self.groups.first().filter(|_| self.is_unified()).and_then(|it| it.directory.parent());
+        match parent.filter(|parent| layout::has_processes(parent)) {
+            Some(parent) => anyhow!(
+                "this host gives the cgroup no {file}: move the processes of {} to a cgroup below it",
+                parent.display()
+            ),
+            None => anyhow!("this host gives the cgroup no {file}"),
+        }
+    }
+
+    fn write_settings(&self, settings: &[Setting]) -> Result<()> {
         let apply = |Setting(choices): &Setting| {
             let mut present = choices.iter().filter_map(|(file, value)| {
                 Some((file, self.path_of(file).filter(|path| path.exists())?, value))
             });
-            let (file, path, value) =
-                present.next().ok_or_else(|| anyhow!("this host gives the cgroup no {}", choices[0].0))?;
+            let (file, path, value) = present.next().ok_or_else(|| self.lacks(&choices[0].0))?;
             write(&path, value).with_context(|| format!("cannot set {file} to {value}"))
         };
-        let settings = settings::list(resources, self.is_unified())?;
         // Retry the refused values, since some become valid only after a later one: a memory limit above the old limit
         // on swap, for example.
         let refused: Vec<_> = settings.iter().filter(|setting| apply(setting).is_err()).collect();
@@ -266,6 +292,20 @@ impl Cgroup {
         }
         Ok(())
     }
+}
+
+fn advice_for_unwritable(hierarchy: &Hierarchy) -> &'static str {
+    match rustix::fs::statvfs(&hierarchy.mount) {
+        Ok(status) if status.f_flag.contains(StatVfsMountFlags::RDONLY) => ": /sys/fs/cgroup is read-only",
+        _ => ": start the user's systemd with `sudo loginctl enable-linger $USER`",
+    }
+}
+
+/// The settings of a cgroup that is `Nearby`.
+fn nearby_settings(resources: &Resources, hierarchy: &Hierarchy) -> Result<Vec<Setting>> {
+    let mut settings = settings::list(resources, hierarchy.is_unified())?;
+    hierarchy.carry_limits(&mut settings);
+    Ok(settings)
 }
 
 fn pid_namespace() -> u64 {

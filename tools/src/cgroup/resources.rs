@@ -140,7 +140,7 @@ pub fn parse_size(text: &str) -> Option<u64> {
 }
 
 /// Parses a limit in the form of a cgroup v2 file, with -1 for "max".
-fn parse_limit(text: &str) -> Result<i64> {
+pub(super) fn parse_limit(text: &str) -> Result<i64> {
     let limit = parse_size(text.trim()).and_then(|limit| limit.try_into().ok());
     limit.or((text.trim() == "max").then_some(-1)).with_context(|| format!("invalid limit \"{text}\""))
 }

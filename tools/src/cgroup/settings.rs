@@ -6,6 +6,18 @@ use anyhow::{Result, ensure};
 /// Alternative files for one setting, each with its value. The first file that exists is written.
 pub struct Setting(pub Vec<(String, String)>);
 
+impl Setting {
+    pub fn new(file: &str, value: String) -> Self {
+        Self(vec![(file.into(), value)])
+    }
+}
+
+/// What a file holds once all of `settings` have been written, if one of them names it.
+pub fn last_value<'a>(settings: &'a [Setting], file: &str) -> Option<&'a str> {
+    let mut choices = settings.iter().flat_map(|setting| &setting.0);
+    choices.rfind(|(name, _)| name == file).map(|(_, value)| value.trim())
+}
+
 #[derive(Default)]
 struct Settings(Vec<Setting>);
 
@@ -36,7 +48,7 @@ fn or_max(limit: i64) -> String {
 }
 
 /// Maps 2 to 1, the default 1024 to the default 100, and 262,144 to 10,000.
-pub fn cpu_weight(shares: u64) -> u64 {
+fn cpu_weight(shares: u64) -> u64 {
     let level = (shares.clamp(2, 1 << 18) as f64).log2();
     10f64.powf((level * level + 125.0 * level - 126.0) / 612.0).round() as u64
 }

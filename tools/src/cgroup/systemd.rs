@@ -1,8 +1,8 @@
 //! The systemd driver: a transient scope that systemd delegates to us, asked for with its own `busctl`.
 
 use super::layout::{self, Hierarchy};
-use super::resources::{DEFAULT_PERIOD, Resources};
-use super::settings::cpu_weight;
+use super::properties::{self, Property};
+use super::settings::Setting;
 use super::{POLL_INTERVAL, read};
 use crate::host::SYSTEM_PATH;
 use anyhow::{Context, Result, bail, ensure};
@@ -26,14 +26,29 @@ pub struct Scope {
     is_users: bool,
 }
 
-/// A name, a D-Bus type and a value, as `busctl` takes them.
-type Property = (&'static str, &'static str, String);
+/// Where a user's systemd and its bus are. The variable is unset under cron and `su`, and in a system unit.
+fn users_runtime_directory() -> PathBuf {
+    let usual = || format!("/run/user/{}", rustix::process::geteuid().as_raw()).into();
+    std::env::var_os("XDG_RUNTIME_DIR").map_or_else(usual, PathBuf::from)
+}
 
-/// Whether the caller cannot create a cgroup beside its own, but has a systemd user manager that can.
+/// Whether the caller's systemd runs, and so can make a cgroup of version 2 beside the caller's.
+fn can_make_nearby(hierarchies: &[Hierarchy]) -> bool {
+    let runtime = || if crate::host::is_hosts_root() { "/run".into() } else { users_runtime_directory() };
+    matches!(hierarchies, [only] if only.is_unified()) && runtime().join("systemd").is_dir()
+}
+
+/// Whether only systemd can make a cgroup beside the caller's.
 pub fn must_ask_for_nearby(hierarchies: &[Hierarchy]) -> bool {
-    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
-    matches!(hierarchies, [only] if only.is_unified() && !layout::is_writable(only.nearest_parent()))
-        && runtime.is_some_and(|runtime| runtime.join("systemd").is_dir())
+    can_make_nearby(hierarchies) && !layout::is_writable(hierarchies[0].nearest_parent())
+}
+
+/// Whether a cgroup beside the caller's would be in a slice. There systemd turns off the controllers that no unit of its
+/// own needs, at any time.
+pub fn owns_nearby(hierarchies: &[Hierarchy]) -> bool {
+    can_make_nearby(hierarchies)
+        && hierarchies[0].nearest_parent().extension().is_some_and(|it| it == "slice")
+        && shares_pid_namespace()
 }
 
 /// Whether systemd runs in this PID namespace. A container may have the host's bus, where our pids would name other
@@ -43,28 +58,13 @@ pub fn shares_pid_namespace() -> bool {
     matches!(&*read("/proc/1/comm".as_ref()), "systemd" | "")
 }
 
-/// The limits as unit properties. systemd rewrites the cgroup's files from these when it reloads.
-fn limits(resources: &Resources, is_unified: bool) -> Vec<Property> {
-    let Resources { memory, cpu, .. } = resources;
-    let unsigned = |limit: i64| u64::try_from(limit).unwrap_or(u64::MAX);
-    let period = if cpu.period == 0 { DEFAULT_PERIOD } else { cpu.period };
-    // systemd stores a quota as a whole percentage, so round up to one.
-    let per_second = unsigned(cpu.quota).checked_mul(1_000_000).map(|time| time.div_ceil(period));
-    let per_second = per_second.and_then(|time| time.checked_next_multiple_of(10_000)).unwrap_or(u64::MAX);
-    let swap = if memory.swap < 0 { u64::MAX } else { unsigned(memory.swap.saturating_sub(memory.limit)) };
-    let tasks = resources.host_task_limit();
-    let properties = [
-        (memory.limit != 0, if is_unified { "MemoryMax" } else { "MemoryLimit" }, unsigned(memory.limit)),
-        (memory.reservation != 0 && is_unified, "MemoryLow", unsigned(memory.reservation)),
-        (memory.swap != 0 && is_unified, "MemorySwapMax", swap),
-        (cpu.shares != 0 && is_unified, "CPUWeight", cpu_weight(cpu.shares)),
-        (cpu.shares != 0 && !is_unified, "CPUShares", cpu.shares),
-        (cpu.period != 0, "CPUQuotaPeriodUSec", cpu.period),
-        (cpu.quota != 0, "CPUQuotaPerSecUSec", per_second),
-        (tasks.is_some(), "TasksMax", tasks.flatten().unwrap_or(u64::MAX)),
-    ];
-    let given = properties.into_iter().filter(|(is_given, ..)| *is_given);
-    given.map(|(_, name, value)| (name, "t", value.to_string())).collect()
+/// The innermost slice above a cgroup that belongs to the user's manager, or else to the system's.
+fn slice_above(cgroup: &Path, is_users: bool) -> Option<&str> {
+    let mut names = cgroup.iter().filter_map(|name| name.to_str());
+    if is_users {
+        names.find(|name| name.starts_with("user@"))?;
+    }
+    names.take_while(|name| name.ends_with(".slice")).last()
 }
 
 fn words(properties: Vec<Property>) -> Vec<String> {
@@ -72,6 +72,18 @@ fn words(properties: Vec<Property>) -> Vec<String> {
     let each =
         properties.iter().flat_map(|(name, kind, value)| [*name, *kind].into_iter().chain(value.split(' ')));
     [count].into_iter().chain(each.map(Into::into)).collect()
+}
+
+/// Makes a call with all the properties, and if systemd refuses that, without the recent ones.
+fn with_recent_if_known(
+    common: Vec<Property>,
+    recent: Vec<Property>,
+    call: impl Fn(Vec<String>) -> Result<()>,
+) -> Result<()> {
+    if !recent.is_empty() && call(words([common.clone(), recent].concat())).is_ok() {
+        return Ok(());
+    }
+    call(words(common))
 }
 
 impl Scope {
@@ -89,11 +101,19 @@ impl Scope {
         Ok(Self { unit, slice: slice.into(), is_users: !crate::host::is_hosts_root() })
     }
 
+    /// A scope in the caller's slice, so that the limits of that still apply.
+    pub fn nearby(name: &str, Hierarchy { mount, origin, .. }: &Hierarchy) -> Self {
+        let is_users = !crate::host::is_hosts_root();
+        let slice = origin.strip_prefix(mount).ok().and_then(|cgroup| slice_above(cgroup, is_users));
+        Self { unit: format!("{name}.scope"), slice: slice.unwrap_or_default().into(), is_users }
+    }
+
     fn call(&self, method: &str, signature: &str, arguments: &[String], timeout: Duration) -> Result<()> {
         let mut command = Command::new("busctl");
         command.args([if self.is_users { "--user" } else { "--system" }, "--quiet", "--", "call"]);
         command.args(MANAGER).args([method, signature, &self.unit]).args(arguments);
         command.env("PATH", SYSTEM_PATH).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        command.env("XDG_RUNTIME_DIR", users_runtime_directory());
         let mut busctl = command.spawn().context("cannot run busctl")?;
         // busctl's own timeout does not cover the handshake with the bus.
         let mut hang_up = Vec::from_iter(busctl.stderr.iter().map(|it| PollFd::new(it, PollFlags::empty())));
@@ -108,13 +128,7 @@ impl Scope {
     }
 
     /// Has systemd create the scope with a process in it. Returns the cgroup's path from the root of a hierarchy.
-    pub fn start(
-        &self,
-        pid: u32,
-        resources: &Resources,
-        is_unified: bool,
-        timeout: Duration,
-    ) -> Result<PathBuf> {
+    pub fn start(&self, pid: u32, settings: &[Setting], timeout: Duration) -> Result<PathBuf> {
         let mut properties = vec![
             ("PIDs", "au", format!("1 {pid}")),
             ("Delegate", "b", "true".into()),
@@ -124,10 +138,12 @@ impl Scope {
         let accounts = ["MemoryAccounting", "CPUAccounting", "TasksAccounting"];
         properties.extend(accounts.map(|name| (name, "b", "true".into())));
         properties.extend((!self.slice.is_empty()).then(|| ("Slice", "s", self.slice.clone())));
-        properties.extend(limits(resources, is_unified));
-        let arguments = [vec!["fail".into()], words(properties), vec!["0".into()]].concat();
+        properties.extend(properties::common(settings)?);
+        with_recent_if_known(properties, properties::recent(settings, true), |words| {
+            let arguments = [vec!["fail".into()], words, vec!["0".into()]].concat();
+            self.call("StartTransientUnit", "ssa(sv)a(sa(sv))", &arguments, timeout)
+        })?;
         let started = Instant::now();
-        self.call("StartTransientUnit", "ssa(sv)a(sa(sv))", &arguments, timeout)?;
         loop {
             let memberships = read(format!("/proc/{pid}/cgroup").as_ref());
             let mut paths = memberships.lines().filter_map(|line| Some(Path::new(line.split_once(":/")?.1)));
@@ -139,9 +155,10 @@ impl Scope {
         }
     }
 
-    pub fn update(&self, resources: &Resources, is_unified: bool) -> Result<()> {
-        let arguments = [vec!["true".into()], words(limits(resources, is_unified))].concat();
-        self.call("SetUnitProperties", "sba(sv)", &arguments, BUS_TIMEOUT)
+    pub fn update(&self, settings: &[Setting]) -> Result<()> {
+        with_recent_if_known(properties::common(settings)?, properties::recent(settings, false), |words| {
+            self.call("SetUnitProperties", "sba(sv)", &[vec!["true".into()], words].concat(), BUS_TIMEOUT)
+        })
     }
 
     pub fn stop(&self) {
@@ -155,14 +172,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_path_names_a_unit_and_limits_become_properties() {
+    fn a_path_names_a_unit() {
         let scope = Scope::parse("system.slice:docker:abc", "other").unwrap();
         assert_eq!((scope.slice.as_str(), scope.unit.as_str()), ("system.slice", "docker-abc.scope"));
         assert!(Scope::parse("/docker/abc", "other").is_err());
-        let resources = serde_json::json!({"memory": {"limit": -1}, "cpu": {"quota": 12345}});
-        assert_eq!(
-            words(limits(&serde_json::from_value(resources).unwrap(), true)).join(" "),
-            "2 MemoryMax t 18446744073709551615 CPUQuotaPerSecUSec t 130000"
-        );
+    }
+
+    #[test]
+    fn each_manager_has_slices_of_its_own() {
+        let terminal = Path::new("user.slice/user-7.slice/user@7.service/app.slice/app-x.slice/tab.scope");
+        assert_eq!(slice_above(terminal, true), Some("app-x.slice"));
+        assert_eq!(slice_above(terminal, false), Some("user-7.slice"));
+        assert_eq!(slice_above("user.slice/user-7.slice/session-1.scope".as_ref(), true), None);
     }
 }

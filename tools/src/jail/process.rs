@@ -30,10 +30,19 @@ impl Process {
         inheritance: Inheritance<'_>,
         main: impl FnOnce() -> u8,
     ) -> Result<Self> {
-        let flags =
-            libc::SIGCHLD | libc::CLONE_NEWPID | if new_user_namespace { libc::CLONE_NEWUSER } else { 0 };
+        let namespaces = libc::CLONE_NEWPID | if new_user_namespace { libc::CLONE_NEWUSER } else { 0 };
+        Self::clone(namespaces, inheritance, main)
+            .context("cannot make user and PID namespaces (see `cloison doctor`)")
+    }
+
+    /// Like `start`, but with no new namespace.
+    pub fn start_unconfined(inheritance: Inheritance<'_>, main: impl FnOnce() -> u8) -> Result<Self> {
+        Self::clone(0, inheritance, main).context("cannot start a process")
+    }
+
+    fn clone(namespaces: i32, inheritance: Inheritance<'_>, main: impl FnOnce() -> u8) -> Result<Self> {
         // SAFETY: without a new stack this is a fork, and with one thread no lock is held in the copy.
-        match unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) } {
+        match unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD | namespaces, 0, 0, 0, 0) } {
             0 => exit(drop_inherited_state(&inheritance).map_or_else(
                 |error| {
                     log::error!("cannot close the caller's descriptors: {error}");
@@ -41,8 +50,7 @@ impl Process {
                 },
                 |()| main(),
             )),
-            -1 => Err(std::io::Error::last_os_error())
-                .context("cannot make user and PID namespaces (see `cloison doctor`)"),
+            -1 => Err(std::io::Error::last_os_error().into()),
             pid => Ok(Self { pid: Pid::from_raw(pid as i32).context("no process id")?, reaped: false }),
         }
     }
