@@ -12,6 +12,7 @@ mod bad_input;
 mod boundary;
 mod broken_sentry;
 mod bundles;
+mod capabilities;
 mod conformance;
 mod containers;
 mod cp;

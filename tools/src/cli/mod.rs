@@ -192,7 +192,7 @@ enum Verb {
     Features,
     /// Write a config.json to start from
     Spec(verbs::spec::Arguments),
-    /// Add cloison to an engine's configuration
+    /// Add cloison to an engine's configuration, or install its AppArmor profile
     Install(verbs::install::Arguments),
     /// Say what this host supports, and what to change
     Doctor,

@@ -1,12 +1,14 @@
 //! Facts about the host and about the user who runs cloison.
 
 pub mod access;
+pub mod namespaces;
 pub mod rlimits;
 pub mod signals;
 
 use crate::failure::{Failure, OWN_FAILURE};
 use anyhow::{Context, Result};
 use gofer::Owners;
+use rustix::thread::CapabilitySet;
 use sentry::config::ResourceLimits;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -46,6 +48,10 @@ pub fn serve_directory() -> Option<PathBuf> {
     Some(data_home()?.join("serve"))
 }
 
+pub fn has_capabilities(wanted: CapabilitySet) -> bool {
+    rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(wanted))
+}
+
 /// Whether the caller is root and can switch to other users. The root of a namespace that maps one user cannot.
 pub fn is_privileged() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| {
@@ -54,6 +60,7 @@ pub fn is_privileged() -> bool {
             matches!(numbers[..], [first, _, count] if (first..first + count).contains(&NOBODY.into()))
         };
         rustix::process::geteuid().is_root()
+            && has_capabilities(CapabilitySet::SETUID | CapabilitySet::SETGID)
             && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.lines().any(maps_nobody))
     });
     *ANSWER
@@ -61,8 +68,12 @@ pub fn is_privileged() -> bool {
 
 /// Whether the caller is root on the host, and not only in a user namespace as under a rootless engine.
 pub fn is_hosts_root() -> bool {
-    let maps_root = |map: String| map.split_whitespace().take(2).eq(["0", "0"]);
-    rustix::process::geteuid().is_root() && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_root)
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        let maps_root = |map: String| map.split_whitespace().take(2).eq(["0", "0"]);
+        rustix::process::geteuid().is_root()
+            && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_root)
+    });
+    *ANSWER
 }
 
 /// An ownership mapping under which the caller's files belong to this guest user.
@@ -131,11 +142,13 @@ pub fn describe_task_limit() -> String {
     })
 }
 
-/// Adds to an error of cloison's own the host limit that caused it, if there is one.
+/// Adds to an error of cloison's own the host's limit or policy that caused it, if there is one.
 pub fn explain_host_limit(error: anyhow::Error) -> anyhow::Error {
     let mut failure = Failure::from(error);
-    if let Some(limit) = host_limit_in(&failure.message).filter(|_| failure.status == OWN_FAILURE) {
-        failure.message = format!("{}: {limit}", failure.message);
+    if failure.status == OWN_FAILURE {
+        let with_limit = host_limit_in(&failure.message).map(|limit| format!("{}: {limit}", failure.message));
+        failure.message =
+            with_limit.or_else(|| namespaces::explain(&failure.message)).unwrap_or(failure.message);
     }
     failure.into()
 }
@@ -149,7 +162,9 @@ pub fn host_limit_in(message: &str) -> Option<String> {
         let limits =
             ["user", "pid", "mnt", "net", "ipc", "uts"].map(|kind| format!("user.max_{kind}_namespaces"));
         let (most, name) = limits.iter().filter_map(|name| Some((sysctl(name)?, name))).min()?;
-        Some(format!("a limit on your namespaces has been reached, of which the lowest is {name} = {most}"))
+        (most > 0).then(|| {
+            format!("a limit on your namespaces has been reached, of which the lowest is {name} = {most}")
+        })
     } else if has(abi::errno::ENFILE) {
         Some("fs.file-max or your limit on open files (ulimit -n) has been reached".into())
     } else {

@@ -124,6 +124,7 @@ fn reply<T: Serialize>(outcome: Result<T>) -> ! {
 }
 
 fn confine(socket: BorrowedFd<'_>) -> Result<()> {
+    jail::identity::gain_capabilities()?;
     let is_privileged = host::is_privileged();
     if !is_privileged {
         jail::enter_user_namespace(rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw())

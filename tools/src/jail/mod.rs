@@ -2,6 +2,7 @@
 
 pub mod allowed;
 pub mod files;
+pub mod identity;
 pub mod overmounts;
 pub mod process;
 pub mod seccomp;

@@ -131,6 +131,7 @@ impl Sandbox {
         }
         let caller_limits = rlimits::raise();
         plan.kernel.limits = caller_limits.for_guests();
+        jail::identity::gain_capabilities()?;
         let privileged = host::is_privileged();
         let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let caller = Some(ids).filter(|_| !privileged);

@@ -1,16 +1,17 @@
-//! `cloison doctor`
+//! `cloison doctor`. Only a real `cloison do` decides whether something works, so the two cannot disagree.
 
-use crate::host::sysctl;
+use crate::host::{namespaces::SEE_DOCTOR, sysctl};
 use crate::jail::files::landlock_version;
 use anyhow::{Context, Result};
 use std::io::Write;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 15);
 
 enum Finding {
     Good(String),
-    /// Sandboxes run, but slower or with fewer layers. The text says what to change.
+    /// Sandboxes can run, but slower, or with fewer layers or flags. The text says what to change.
     Weak(String),
     /// No sandbox runs. The text says what to change.
     Bad(String),
@@ -24,28 +25,7 @@ fn kernel() -> Finding {
     if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= OLDEST_KERNEL {
         Good(format!("Linux {release}"))
     } else {
-        Bad(format!("Linux {release}: upgrade to {}.{} or later", OLDEST_KERNEL.0, OLDEST_KERNEL.1))
-    }
-}
-
-fn namespaces() -> Finding {
-    for kind in ["user", "pid", "mnt", "net", "ipc", "uts"] {
-        let name = format!("user.max_{kind}_namespaces");
-        if sysctl(&name) == Some(0) {
-            return Bad(format!("{kind} namespaces are off: run `sysctl -w {name}=16384`"));
-        }
-    }
-    if crate::host::is_privileged() {
-        Good("not restricted by a sysctl".into())
-    } else if sysctl("kernel.unprivileged_userns_clone") == Some(0) {
-        Bad("only root may make them: run `sysctl -w kernel.unprivileged_userns_clone=1`".into())
-    } else if sysctl("kernel.apparmor_restrict_unprivileged_userns") == Some(1) {
-        Weak(
-            "AppArmor restricts them: if sandboxes fail, give cloison a profile with the rule `userns,`"
-                .into(),
-        )
-    } else {
-        Good("not restricted by a sysctl".into())
+        Weak(format!("Linux {release}: upgrade to {}.{} or later", OLDEST_KERNEL.0, OLDEST_KERNEL.1))
     }
 }
 
@@ -56,13 +36,6 @@ fn landlock() -> Finding {
         }
         Some(1) => Weak("version 1, too old for the gofer: upgrade to Linux 5.19".into()),
         Some(version) => Good(format!("version {version}")),
-    }
-}
-
-fn tracing() -> Finding {
-    match sysctl("kernel.yama.ptrace_scope") {
-        Some(scope @ 2..) => Bad(format!("Yama's scope {scope} hides it: set kernel.yama.ptrace_scope to 1")),
-        _ => Good("a process may reach its children's".into()),
     }
 }
 
@@ -82,46 +55,53 @@ fn descriptors() -> Finding {
     }
 }
 
-/// Checks a back end by running a sandbox on it.
-fn sandbox(platform: &str) -> Result<Finding> {
-    let output = Command::new("/proc/self/exe")
-        .args([
-            "--platform",
-            platform,
-            "do",
-            "--workspace",
-            "/usr",
-            "--ro",
-            "/usr",
-            "--",
-            "/bin/sh",
-            "-c",
-            ":",
-        ])
-        .stdin(Stdio::null())
-        .output()
-        .context("cannot run cloison again")?;
-    let errors = String::from_utf8_lossy(&output.stderr);
-    let cause = errors.lines().next().unwrap_or("it fails").trim_start_matches("cloison: ");
-    Ok(if output.status.success() {
-        Good("a sandbox runs".into())
+/// Runs `cloison do` with these flags in an empty workspace, and returns the cause if it fails.
+fn try_sandbox(flags: &[&str]) -> Result<Result<(), String>> {
+    let workspace = tempfile::tempdir().context("cannot make a temporary directory")?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg("do").args(flags).current_dir(&workspace).stdin(Stdio::null());
+    if Path::new("/bin/sh").exists() {
+        command.args(["--", "/bin/sh", "-c", "(: >file)"]);
     } else {
-        Bad(cause.replace(" (see `cloison doctor`)", ""))
-    })
+        let binary = std::env::current_exe().context("cannot find cloison's own path")?;
+        command.arg("--ro").arg(&binary).arg("--").arg(&binary).arg("--version");
+    }
+    let output = command.output().context("cannot run cloison again")?;
+    // Warnings come before the error.
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let cause =
+        errors.lines().next_back().map(|line| line.trim_start_matches("cloison: ").replace(SEE_DOCTOR, ""));
+    Ok(if output.status.success() { Ok(()) } else { Err(cause.unwrap_or(output.status.to_string())) })
+}
+
+fn back_end(name: &str) -> Result<Finding> {
+    Ok(try_sandbox(&["--platform", name])?.map_or_else(Bad, |()| Good("a sandbox runs".into())))
+}
+
+fn limit(platform: &str, flag: &str, value: &str) -> Result<Finding> {
+    let outcome = try_sandbox(&["--platform", platform, flag, value])?;
+    Ok(outcome.map_or_else(Weak, |()| Good("a cgroup enforces it".into())))
 }
 
 /// Exits with 1 unless `cloison do` works with its default flags.
 pub fn run() -> Result<u8> {
-    let (seccomp, ptrace) = match (sandbox("seccomp")?, sandbox("ptrace")?) {
-        (Bad(cause), ptrace @ Good(_)) => (Bad(format!("{cause}: use --platform ptrace")), ptrace),
+    let (seccomp, ptrace) = match (back_end("seccomp")?, back_end("ptrace")?) {
+        (Bad(cause), ptrace @ Good(_)) if !cause.contains("--platform ptrace") => {
+            (Bad(format!("{cause}: use --platform ptrace")), ptrace)
+        }
         (seccomp @ Good(_), Bad(cause)) => (seccomp, Weak(cause)),
         both => both,
     };
     let status = u8::from(matches!(seccomp, Bad(_)));
+    let working = [("seccomp", &seccomp), ("ptrace", &ptrace)].into_iter().find(|it| matches!(it.1, Good(_)));
+    let mut limits = Vec::new();
+    if let Some((platform, _)) = working {
+        for (flag, value) in [("--memory", "256M"), ("--cpus", "1")] {
+            limits.push((flag, limit(platform, flag, value)?));
+        }
+    }
     let findings = [
         ("kernel", kernel()),
-        ("namespaces", namespaces()),
-        ("guest memory", tracing()),
         ("Landlock", landlock()),
         ("inotify instances", at_least("fs.inotify.max_user_instances", 128)),
         ("inotify watches", at_least("fs.inotify.max_user_watches", 65536)),
@@ -129,7 +109,7 @@ pub fn run() -> Result<u8> {
         ("--platform seccomp", seccomp),
         ("--platform ptrace", ptrace),
     ];
-    for (subject, finding) in findings {
+    for (subject, finding) in findings.into_iter().chain(limits) {
         let (verdict, text) = match finding {
             Good(text) => ("ok", text),
             Weak(text) => ("warning", text),

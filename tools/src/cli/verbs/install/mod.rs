@@ -1,5 +1,6 @@
 //! `cloison install`
 
+mod apparmor;
 mod containerd;
 mod docker;
 
@@ -16,9 +17,9 @@ const NAME: &str = "cloison";
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sudo cloison install docker && sudo systemctl reload docker")]
 pub struct Arguments {
-    #[arg(value_enum)]
+    #[arg(value_enum, value_name = "TARGET")]
     engine: Engine,
-    /// The engine's configuration [default: /etc/docker/daemon.json or /etc/containerd/config.toml]
+    /// The file to change [default: /etc/docker/daemon.json, /etc/containerd/config.toml, or one in /etc/apparmor.d]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Print the new configuration, and change nothing
@@ -30,6 +31,8 @@ pub struct Arguments {
 enum Engine {
     Docker,
     Containerd,
+    /// The profile that lets cloison make user namespaces on Ubuntu
+    Apparmor,
 }
 
 /// Takes an engine's configuration and the path of cloison, and returns the new configuration, or `None` if it needs no
@@ -42,14 +45,14 @@ pub fn run(Arguments { engine, config, dry_run }: Arguments) -> Result<u8> {
         Engine::Containerd => {
             ("/etc/containerd/config.toml", containerd::edit, "systemctl restart containerd")
         }
+        Engine::Apparmor => return apparmor::install(&own_path()?, config, dry_run),
     };
     let path = config.unwrap_or(default.into());
     let old = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
         text => text.with_context(|| format!("cannot read {}", path.display()))?,
     };
-    let binary = std::env::current_exe().context("cannot find cloison's own path")?;
-    let binary = binary.to_str().context("cloison's own path is not UTF-8")?;
+    let binary = &own_path()?;
     let new = edit(old.trim_start_matches('\u{feff}'), binary).with_context(|| path.display().to_string())?;
     let new = new
         .map(|new| if old.contains("\r\n") { new.replace("\r\n", "\n").replace('\n', "\r\n") } else { new });
@@ -61,6 +64,11 @@ pub fn run(Arguments { engine, config, dry_run }: Arguments) -> Result<u8> {
             print(format_args!("Added the runtime {NAME} to {}. To apply it: {advice}", path.display()))
         }
     }
+}
+
+fn own_path() -> Result<String> {
+    let binary = std::env::current_exe().context("cannot find cloison's own path")?;
+    Ok(binary.to_str().context("cloison's own path is not UTF-8")?.into())
 }
 
 /// Replaces a file atomically. It follows symbolic links, and keeps the owner and mode.
