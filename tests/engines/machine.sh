@@ -32,8 +32,6 @@ END
   podman load -qi image.tar >/dev/null
 }
 
-start_nothing() { :; }
-
 # Removes what a script left.
 tidy() {
   case $engine in

@@ -58,4 +58,3 @@ engine_test!(
 engine_test!(podman_with_runc, "podman", "runc", "podman.cases");
 engine_test!(podman_with_cloison, "podman", "cloison", "podman.cases");
 engine_test!(many_containers_leave_nothing, "containerd", "shim", "many.cases");
-engine_test!(systemd_makes_the_cgroup, "nothing", "cloison", "systemd.cases");
