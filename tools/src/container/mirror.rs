@@ -9,7 +9,8 @@ use crate::jail::{files, overmounts};
 use crate::plan::{self, IPC_SYSCTLS, Plan};
 use anyhow::{Context, Result, anyhow};
 use rustix::io::Errno;
-use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
 use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use sentry::config::MountSource;
@@ -101,15 +102,27 @@ impl MirrorNamespaces {
         rustix::system::sethostname(hostname.as_bytes())?;
         for (name, value) in ipc_settings {
             // The root of a user namespace may not set them all. The Sentry has applied them for this container.
-            std::fs::write(plan::sysctl_path(name), value).unwrap_or_else(|error| {
-                log::warn!("{name} does not reach a pod's other containers: {error}")
-            });
+            set_sysctl(name, value).unwrap_or_else(|error| log::warn!("{name} does not reach a pod's other containers: {error}"));
         }
         if let [root, others @ ..] = &binds[..] {
             change_root(root, others)?;
         }
         Ok(pid)
     }
+}
+
+/// It writes to a new procfs, since the caller's /proc/sys may be read-only.
+fn set_sysctl(name: &str, value: &str) -> Result<()> {
+    let path = plan::sysctl_path(name);
+    if std::fs::read_to_string(&path)? == value {
+        return Ok(());
+    }
+    let context = rustix::mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_create(&context)?;
+    let proc = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    let file = rustix::fs::openat(&proc, path.strip_prefix("/proc")?, flags, Mode::empty())?;
+    Ok(rustix::io::write(file, value.as_bytes()).map(drop)?)
 }
 
 fn change_root(root: &Bind, others: &[Bind]) -> Result<()> {
