@@ -222,6 +222,8 @@ pub struct HostTerminal {
     pub is_shared: bool,
     /// The user's shell can resume the process, so ^Z stops it.
     pub is_job: bool,
+    /// Its output goes to a file or a pipe, so it starts without `ONLCR`.
+    pub is_redirected: bool,
 }
 
 /// Job-control and input events of a guest process. The host process that represents it to the user's shell needs them to

@@ -55,7 +55,7 @@ test!(exec_has_its_own_streams_signals_and_status, |scene| {
         r#"cloison run --detach one >/dev/null
         echo in | cloison exec -u 5:6 -e A=b --cwd /tmp one -- sh -c 'cat; echo $A $PWD $(id -u) $PPID; exit 7' || echo $?
         cloison exec one missing 2>&1 || echo $?
-        cloison exec --tty one sh -c 'test -t 0 && echo terminal >/dev/tty' </dev/null | tr -d '\r'
+        cloison exec --tty one sh -c 'test -t 0 && echo terminal >/dev/tty' </dev/null | cat
         cloison exec --preserve-fds 1 one sh -c 'echo third >&3' 3>&1
         cloison exec -d --pid-file pid one sh -c 'trap "touch got; exit" TERM; touch up; sleep 9 & wait' >/dev/null
         await test -e data/up; kill $(cat pid); await test -e data/got
@@ -108,6 +108,35 @@ root_test!(a_cgroup_that_was_there_before_stays, ignore = "needs root", |scene| 
     std::fs::create_dir(borrowed).unwrap();
     script(scene, &config, "cloison run one");
     assert_eq!(all.iter().filter(|it| it.exists()).collect::<Vec<_>>(), [borrowed]);
+});
+
+root_test!(a_frozen_cgroup_is_refused, ignore = "needs root", |scene| {
+    let mut config = bundle(scene, "true");
+    config["linux"]["cgroupsPath"] = "frozen/below".into();
+    scene.write("config.json", config.to_string());
+    for (_, parent) in cgroup_parents() {
+        std::fs::create_dir(parent.join("frozen")).unwrap();
+        for (file, value) in [("frozen/freezer.state", "FROZEN"), ("frozen/cgroup.freeze", "1")] {
+            Some(parent.join(file))
+                .filter(|path| path.exists())
+                .inspect(|path| std::fs::write(path, value).unwrap());
+        }
+    }
+    scene.run(&["run", "one"]).assert_refused(125, "is frozen");
+});
+
+seccomp_test!(a_process_starts_as_under_runc, |scene| {
+    let mut config = bundle(scene, "echo $HOME $(nproc); exec sleep 1000");
+    config["process"]["env"] = json!(["PATH=/usr/bin", "HOME=/first", "HOME="]);
+    config["process"]["capabilities"] = json!({"inheritable": ["CAP_KILL"]});
+    let output = script(
+        scene,
+        &config,
+        r#"taskset -c $(grep -oP "Cpus_allowed_list:\s*\K\d+" /proc/self/status) "$BINARY" --root ../state run --detach one >out; await test -s out; cat out
+        cloison exec --cap KILL --cap CHOWN one grep CapAmb /proc/self/status"#,
+    );
+    let cores = scene.host_shell("nproc").output();
+    assert_eq!(output, format!("/ {cores}\nCapAmb:\t0000000000000020"));
 });
 
 test!(the_process_and_its_hook_see_what_the_bundle_says, |scene| {

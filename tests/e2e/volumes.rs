@@ -60,3 +60,24 @@ seccomp_test!(what_engines_send_by_default_is_accepted, |scene| {
     scene.write("config.json", config.to_string());
     assert_eq!(scene.run(&["run", "one"]).output(), "read\n5");
 });
+
+root_test!(a_bind_keeps_the_flags_of_its_source, ignore = "needs root", |scene| {
+    let mut config = bundle(scene, "grep -E ' /(kept|cleared) ' /proc/mounts | cut -d' ' -f4");
+    scene.host_shell("mkdir tree; mount -t tmpfs -o nosuid,noexec,nosymfollow none tree").output();
+    add_binds(&mut config, "tree", &[("/kept", "rbind"), ("/cleared", "rbind,suid,exec,symfollow")]);
+    scene.write("config.json", config.to_string());
+    assert_eq!(scene.run(&["run", "one"]).output(), "rw,nosuid,noexec,relatime,nosymfollow\nrw,relatime");
+});
+
+seccomp_test!(a_read_only_root_gets_a_mount_point_behind_dangling_links, |scene| {
+    let mut config = bundle(scene, "cat /etc/resolv.conf /run/resolve/stub");
+    let links = "echo bound >file; cd root; mkdir etc; ln -s ../var/run/resolve/stub etc/resolv.conf
+        mkdir var; ln -s /run var/run; ln -s loop loop";
+    scene.host_shell(links).output();
+    add_binds(&mut config, "file", &[("/etc/resolv.conf", "bind")]);
+    scene.write("config.json", config.to_string());
+    assert_eq!(scene.run(&["run", "one"]).output(), "bound\nbound");
+    add_binds(&mut config, "file", &[("/loop", "bind")]);
+    scene.write("config.json", config.to_string());
+    scene.run(&["run", "one"]).assert_refused(125, "too many levels of symbolic links");
+});

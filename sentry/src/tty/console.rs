@@ -10,7 +10,11 @@ use crate::kernel::prelude::*;
 use crate::tty::Terminals;
 use crate::vfs::File;
 use abi::terminal::{Termios, Winsize};
-use abi::{file::OpenFlags, poll::Events, raw::general::IUTF8};
+use abi::{
+    file::OpenFlags,
+    poll::Events,
+    raw::general::{IUTF8, ONLCR},
+};
 use platform::runtime::{self, HostWatch};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -62,6 +66,9 @@ impl Console {
         let master = Self::new_pty(task)?;
         let console = Self::new(&master, Some(&host));
         console.resize(host.size);
+        if host.is_redirected {
+            master.0.state.lock().line.termios.output &= !ONLCR;
+        }
         let slave = console.terminal.open_slave(task, OpenFlags::RDWR)?;
         Relay::start(master, host.relay, console.wakeup.clone())?;
         Ok((console, slave))

@@ -83,6 +83,13 @@ fn read(path: &Path) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
+/// Whether a process would stop on joining the cgroup, which need not exist yet.
+fn is_frozen(directory: &Path) -> bool {
+    let nearest = directory.ancestors().find(|path| path.exists()).unwrap_or(directory);
+    matches!(&*read(&nearest.join("freezer.state")), "FROZEN" | "FREEZING")
+        || read(&nearest.join("cgroup.events")).lines().any(|line| line == "frozen 1")
+}
+
 impl Cgroup {
     /// Puts this process in a new cgroup with these limits. `announce` is called before the cgroup is created, so that
     /// it can be recorded for clean-up after a crash. No other thread may be running.
@@ -168,6 +175,7 @@ impl Cgroup {
             };
             let is_empty = read(&directory.join("cgroup.procs")).is_empty();
             ensure!(is_empty, "the cgroup {} is in use", directory.display());
+            ensure!(!is_frozen(&directory), "the cgroup {} is frozen", directory.display());
             Ok(Group { hierarchy, is_borrowed: directory.exists(), directory })
         };
         Ok(Self { groups: hierarchies.into_iter().map(locate).collect::<Result<_>>()?, scope: None })

@@ -33,13 +33,13 @@ pub struct Memory {
 pub struct Cpu {
     pub shares: u64,
     pub quota: i64,
-    pub burst: u64,
+    pub burst: Option<u64>,
     pub period: u64,
     pub realtime_runtime: i64,
     pub realtime_period: u64,
     pub cpus: String,
     pub mems: String,
-    pub idle: i64,
+    pub idle: Option<i64>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -102,13 +102,13 @@ impl TryFrom<LinuxResources> for Resources {
             cpu: Cpu {
                 shares: cpu.shares().unwrap_or(0),
                 quota: cpu.quota().unwrap_or(0),
-                burst: cpu.burst().unwrap_or(0),
+                burst: cpu.burst(),
                 period: cpu.period().unwrap_or(0),
                 realtime_runtime: cpu.realtime_runtime().unwrap_or(0),
                 realtime_period: cpu.realtime_period().unwrap_or(0),
                 cpus: cpu.cpus().clone().unwrap_or_default(),
                 mems: cpu.mems().clone().unwrap_or_default(),
-                idle: cpu.idle().unwrap_or(0),
+                idle: cpu.idle(),
             },
             pids: Pids { limit: all.pids().as_ref().map_or(0, |pids| pids.limit()) },
             block_io: BlockIo {

@@ -68,7 +68,7 @@ fn list_for(resources: &Resources, is_unified: bool, has_swap: bool) -> Result<S
         ensure!(unified.is_empty(), "linux.resources.unified needs cgroup v2");
         version_1(&mut settings, memory, cpu, block_io);
     }
-    settings.set_if_given("cpu.idle", cpu.idle);
+    cpu.idle.inspect(|idle| settings.set("cpu.idle", idle));
     settings.set_if_given("cpuset.cpus", cpu.cpus.as_str());
     settings.set_if_given("cpuset.mems", cpu.mems.as_str());
     for (file, value) in unified.iter().filter(|(file, _)| *file != "pids.max") {
@@ -102,7 +102,7 @@ fn version_1(settings: &mut Settings, memory: &Memory, cpu: &Cpu, io: &BlockIo) 
     settings.set_if_given("cpu.shares", cpu.shares);
     settings.set_if_given("cpu.cfs_period_us", cpu.period);
     settings.set_if_given("cpu.cfs_quota_us", cpu.quota);
-    settings.set_if_given("cpu.cfs_burst_us", cpu.burst);
+    cpu.burst.inspect(|burst| settings.set("cpu.cfs_burst_us", burst));
     settings.set_if_given("cpu.rt_period_us", cpu.realtime_period);
     settings.set_if_given("cpu.rt_runtime_us", cpu.realtime_runtime);
     settings.set_if_given("blkio.weight blkio.bfq.weight", io.weight);
@@ -142,7 +142,7 @@ fn version_2(settings: &mut Settings, memory: &Memory, cpu: &Cpu, io: &BlockIo) 
         (_, 0) => settings.set("cpu.max", quota),
         (_, period) => settings.set("cpu.max", format!("{quota} {period}")),
     }
-    settings.set_if_given("cpu.max.burst", cpu.burst);
+    cpu.burst.inspect(|burst| settings.set("cpu.max.burst", burst));
     if io.weight != 0 {
         settings.set_io_weight("", io.weight);
     }

@@ -8,9 +8,11 @@
 use crate::jail::{files, overmounts};
 use crate::plan::{self, IPC_SYSCTLS, Plan};
 use anyhow::{Context, Result, anyhow};
-use rustix::io::Errno;
 use rustix::fs::{Mode, OFlags};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
+use rustix::io::Errno;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags,
+};
 use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use sentry::config::MountSource;
@@ -102,7 +104,9 @@ impl MirrorNamespaces {
         rustix::system::sethostname(hostname.as_bytes())?;
         for (name, value) in ipc_settings {
             // The root of a user namespace may not set them all. The Sentry has applied them for this container.
-            set_sysctl(name, value).unwrap_or_else(|error| log::warn!("{name} does not reach a pod's other containers: {error}"));
+            set_sysctl(name, value).unwrap_or_else(|error| {
+                log::warn!("{name} does not reach a pod's other containers: {error}")
+            });
         }
         if let [root, others @ ..] = &binds[..] {
             change_root(root, others)?;

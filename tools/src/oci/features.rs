@@ -61,6 +61,11 @@ pub fn example() -> Value {
             mount("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
             mount("/sys/fs/cgroup", "cgroup", "nosuid,noexec,nodev,ro"),
         ],
-        "linux": {"namespaces": namespaces, "readonlyPaths": ["/proc/sys"]},
+        "linux": {
+            "namespaces": namespaces,
+            "resources": {"devices": [{"allow": false, "access": "rwm"}]},
+            "maskedPaths": ["/proc/kcore", "/proc/keys", "/sys/firmware"],
+            "readonlyPaths": ["/proc/sys"],
+        },
     })
 }

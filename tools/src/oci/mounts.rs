@@ -9,7 +9,7 @@ use crate::plan::{self, ExportPlan, Exports, MountPoint, OvermountKind};
 use anyhow::{Context, Result, bail, ensure};
 use gofer::Owners;
 use oci_spec::runtime::{Mount, MountBuilder};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, StatVfs, StatVfsMountFlags};
 use sentry::config::{MountConfig, MountSource};
 use std::path::{Path, PathBuf};
 
@@ -108,6 +108,14 @@ fn covered_mode(earlier: &[MountConfig], exports: &Exports, target: &Path) -> Op
     Some(rustix::fs::fstat(overmounts::open_in_root(&root, path).ok()?).ok()?.st_mode & 0o7777)
 }
 
+/// As in Linux, a bind starts with the flags of the mount that its source is on. The host itself enforces `ro`.
+fn inherit_flags(source: &Path, config: &mut MountConfig) {
+    const NOSYMFOLLOW: StatVfsMountFlags = StatVfsMountFlags::from_bits_retain(0x2000);
+    let Ok(StatVfs { f_flag, .. }) = rustix::fs::statvfs(source) else { return };
+    [config.no_exec, config.no_suid, config.no_symfollow] =
+        [StatVfsMountFlags::NOEXEC, StatVfsMountFlags::NOSUID, NOSYMFOLLOW].map(|flag| f_flag.contains(flag));
+}
+
 fn translate(
     volumes: &Volumes,
     mount: &Mount,
@@ -117,6 +125,9 @@ fn translate(
 ) -> Result<MountConfig> {
     ensure!(mount.uid_mappings().is_none(), "uidMappings is not supported");
     let mut config = plan::mount(target, MountSource::Proc);
+    if is_bind(mount) {
+        inherit_flags(&source_of(volumes.bundle, mount), &mut config);
+    }
     let options = MountOptions::parse(mount.options().as_deref().unwrap_or_default(), &mut config)?;
     let MountOptions { mode, uid, gid, size, is_copied_up, .. } = options;
     let tmpfs = |exports: &Exports| {

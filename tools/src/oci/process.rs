@@ -76,12 +76,14 @@ pub fn translate(process: &Process) -> Result<ProcessConfig> {
     ensure!((-1000..=1000).contains(&oom_score_adjustment), "process.oomScoreAdj must be from -1000 to 1000");
     labels::check_profile(process.apparmor_profile.as_deref().unwrap_or_default())?;
     labels::enforced(process.selinux_label.as_deref())?;
-    let user = &process.user;
+    let (user, mut environment) = (&process.user, last_of_each_name(environment));
+    // As under runc, an empty one is replaced with the user's.
+    environment.retain(|entry| entry != b"HOME=");
     Ok(ProcessConfig {
         capabilities: process.capabilities.as_ref().map(capabilities).unwrap_or_default(),
         program: None,
         arguments,
-        environment: last_of_each_name(environment),
+        environment,
         directory: path_bytes(&process.cwd),
         uid: user.uid(),
         gid: user.gid(),

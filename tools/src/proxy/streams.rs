@@ -141,6 +141,7 @@ impl HostStreams {
                 size,
                 is_shared: has_keys && is_shared,
                 is_job: has_keys && terminal::is_job(),
+                is_redirected: !isatty(streams[screen]),
             });
             guest.fds.push(host.relay_terminal(streams[screen], keys, on_terminal[0], is_shared)?);
         }

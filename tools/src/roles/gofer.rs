@@ -3,7 +3,7 @@
 use crate::control::{GoferCommand, Report};
 use crate::host::access;
 use crate::jail::{self, allowed, overmounts};
-use crate::plan::{ExportPlan, Exports, MountPoint};
+use crate::plan::{ExportPlan, Exports};
 use abi::errno::{EIO, SysResult};
 use anyhow::{Context, Result, bail};
 use gofer::{
@@ -12,12 +12,17 @@ use gofer::{
 };
 use rustix::fs::{FileType, Mode};
 use rustix::thread::CapabilitySet;
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 
 /// The major number of /dev/null, /dev/zero and the like, which the Sentry provides itself.
 const MEMORY_DEVICES: u32 = 1;
+
+/// `MAXSYMLINKS`
+const MAX_LINKS: u32 = 40;
 
 /// The options of the tmpfs that holds guests' changes to git's hooks and settings, which must not reach the host.
 const PRIVATE_FILES: [(&str, &str); 3] = [("mode", "700"), ("size", "1g"), ("nr_inodes", "100k")];
@@ -218,7 +223,7 @@ fn export(plan: &ExportPlan, mut root: OwnedFd, anchors: &mut Vec<overmounts::An
     }
     let prepare = |root: &OwnedFd| {
         plan.mount_points.iter().try_for_each(|point| {
-            make_mount_point(root, point)
+            make_mount_point(root, &point.path, point.is_directory, &mut { MAX_LINKS })
                 .with_context(|| format!("cannot make {} in it", point.path.display()))
         })
     };
@@ -242,21 +247,30 @@ fn export(plan: &ExportPlan, mut root: OwnedFd, anchors: &mut Vec<overmounts::An
 }
 
 /// Creates a mount point and its missing parents. Symbolic links on the way belong to the image, and resolve within it.
-fn make_mount_point(root: &OwnedFd, point: &MountPoint) -> rustix::io::Result<()> {
+/// The target of a dangling one is created.
+fn make_mount_point(
+    root: &OwnedFd,
+    path: &Path,
+    is_directory: bool,
+    links_left: &mut u32,
+) -> rustix::io::Result<()> {
     let open_in_root = |path: &Path| overmounts::open_in_root(root, path);
-    let missing: Vec<_> = point.path.ancestors().take_while(|path| open_in_root(path).is_err()).collect();
-    for path in missing.into_iter().rev() {
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };
-        let made = if point.is_directory || path != point.path {
-            rustix::fs::mkdirat(open_in_root(parent)?, name, Mode::from_raw_mode(0o755))
-        } else {
-            rustix::fs::mknodat(
-                open_in_root(parent)?,
-                name,
-                FileType::RegularFile,
-                Mode::from_raw_mode(0o644),
-                0,
+    let missing: Vec<_> = path.ancestors().take_while(|path| open_in_root(path).is_err()).collect();
+    for step in missing.into_iter().rev() {
+        let (Some(parent), Some(name)) = (step.parent(), step.file_name()) else { continue };
+        let (directory, is_directory) = (open_in_root(parent)?, is_directory || step != path);
+        let made = if let Ok(target) = rustix::fs::readlinkat(&directory, name, Vec::new()) {
+            *links_left = links_left.checked_sub(1).ok_or(rustix::io::Errno::LOOP)?;
+            make_mount_point(
+                root,
+                &parent.join(OsStr::from_bytes(target.as_bytes())),
+                is_directory,
+                links_left,
             )
+        } else if is_directory {
+            rustix::fs::mkdirat(directory, name, Mode::from_raw_mode(0o755))
+        } else {
+            rustix::fs::mknodat(directory, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
         };
         // Another container of the same image may be starting.
         if made != Err(rustix::io::Errno::EXIST) {

@@ -468,8 +468,8 @@ fn join_streams(
         protocol::Stream::Terminal => Ok(Stream::Terminal),
     });
     let descriptors = descriptors.collect::<Result<_>>()?;
-    let terminal = terminal.map(|Terminal { size, is_shared, is_job }| {
-        next().map(|relay| HostTerminal { relay, size: window_size(size), is_shared, is_job })
+    let terminal = terminal.map(|Terminal { size, is_shared, is_job, is_redirected }| {
+        next().map(|relay| HostTerminal { relay, size: window_size(size), is_shared, is_job, is_redirected })
     });
     Ok(Streams { descriptors, terminal: terminal.transpose()? })
 }

@@ -115,6 +115,8 @@ pub struct Terminal {
     pub is_shared: bool,
     /// The user's shell can resume the client, so ^Z stops the process.
     pub is_job: bool,
+    /// Its output goes to a file or a pipe, so it starts without `ONLCR`.
+    pub is_redirected: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use crate::container::Mode;
 use crate::oci;
 use crate::policy::Policy;
 use anyhow::Result;
+use rustix::thread::CpuSet;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -28,6 +29,14 @@ pub struct Arguments {
     network: NetworkFlags,
 }
 
+/// As under runc, only its cpuset confines a container, and not the cores that the engine is pinned to.
+fn reset_affinity() {
+    let mut all = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+    rustix::thread::sched_setaffinity(None, &all)
+        .unwrap_or_else(|error| log::debug!("cannot reset the CPU affinity: {error}"));
+}
+
 impl Arguments {
     pub fn launch(&self, global: &Global, mode: Mode) -> Result<u8> {
         let mut launch = oci::load_bundle(
@@ -37,6 +46,7 @@ impl Arguments {
             Policy::from(&self.network).egress(),
         )?;
         self.checkpoint.iter().try_for_each(|path| oci::use_checkpoint(&mut launch, path))?;
+        reset_affinity();
         self.engine.launch(global, launch, &self.id, mode)
     }
 }

@@ -31,6 +31,12 @@ pub struct Arguments {
     /// The period of --cpu-quota
     #[arg(long, value_name = "MICROSECONDS")]
     cpu_period: Option<u64>,
+    /// The unused CPU time that may be spent above the quota
+    #[arg(long, value_name = "MICROSECONDS")]
+    cpu_burst: Option<u64>,
+    /// With 1, the container runs only when no other wants the CPU
+    #[arg(long, value_name = "0|1")]
+    cpu_idle: Option<i64>,
     /// The container's weight against others, for CPU time
     #[arg(long, value_name = "SHARES")]
     cpu_share: Option<u64>,
@@ -65,6 +71,8 @@ impl Arguments {
         let cpu = all.cpu_mut().get_or_insert_default();
         cpu.set_quota(self.cpu_quota.or(cpu.quota()));
         cpu.set_period(self.cpu_period.or(cpu.period()));
+        cpu.set_burst(self.cpu_burst.or(cpu.burst()));
+        cpu.set_idle(self.cpu_idle.or(cpu.idle()));
         cpu.set_shares(self.cpu_share.or(cpu.shares()));
         cpu.set_cpus(self.cpuset_cpus.or(cpu.cpus().clone()));
         cpu.set_mems(self.cpuset_mems.or(cpu.mems().clone()));

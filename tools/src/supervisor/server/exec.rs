@@ -84,7 +84,9 @@ pub fn config(spec: ProcessSpec, defaults: &ProcessConfig) -> Result<ProcessConf
         let Capabilities { bounding, effective, permitted, inheritable, ambient } = sets;
         CapabilityConfig { bounding, effective, permitted, inheritable, ambient }
     });
-    for set in [&mut capabilities.bounding, &mut capabilities.effective, &mut capabilities.permitted] {
+    // The Sentry raises only those ambient capabilities that are inheritable.
+    let CapabilityConfig { bounding, effective, permitted, ambient, .. } = &mut capabilities;
+    for set in [bounding, effective, permitted, ambient] {
         *set |= spec.additional_capabilities;
     }
     let inherited = defaults.environment.iter().filter(|_| !spec.clear_env).cloned();
