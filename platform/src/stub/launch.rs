@@ -72,7 +72,13 @@ pub fn explain_death(death: Death, backend: Backend) -> String {
         (Death::Exited(libc::EBUSY), Backend::Seccomp) => {
             "another program already listens to this process's seccomp filter; use --platform ptrace".into()
         }
-        (Death::Exited(libc::EPERM), Backend::Ptrace) => "this host forbids ptrace or personality".into(),
+        // The default filters of Docker and Podman give these errors for `ADDR_NO_RANDOMIZE`.
+        (Death::Exited(libc::EPERM | libc::ENOSYS), Backend::Seccomp) => {
+            "a seccomp filter forbids personality: allow it, or use `--security-opt seccomp=unconfined`".into()
+        }
+        (Death::Exited(libc::EPERM | libc::ENOSYS), Backend::Ptrace) => {
+            "this host forbids ptrace or personality".into()
+        }
         (Death::Exited(libc::EACCES), _) => {
             "this host forbids executing a memfd (see vm.memfd_noexec)".into()
         }
