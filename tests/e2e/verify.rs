@@ -12,13 +12,18 @@ fn verify(scene: &Scene, policy: Option<&str>) -> Outcome {
     outcome
 }
 
+fn count(report: &str, word: &str) -> usize {
+    report.lines().filter(|line| line.starts_with(word)).count()
+}
+
 test!(a_sound_policy_passes, |scene| {
     scene.host_shell("mkdir ../tmp ~/.ssh").output();
     let sound = "timeout = '1h'\nhide = ['~/.ssh/*', '.env*', '!.env.example']\nprotect = ['ci/', '**/deep/*.lock']
         review = true\nname = 'r'\naudit = 'log'\nenv = ['EDITOR']\nro = '~/.ssh'\nscope = 'src'\nsecret = 'A_KEY@a.test'";
     let policy = Some(sound).filter(|_| scene.platform == "seccomp");
     let report = verify(scene, policy).output();
-    assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 12, "{report}");
+    // Without a policy nothing is hidden.
+    assert_eq!(count(&report, "ok "), if policy.is_some() { 19 } else { 17 }, "{report}");
     for figure in ["start", "memory", "syscall"] {
         let number = report.lines().find_map(|line| line.strip_prefix(figure)?.split_whitespace().next());
         assert!(number.unwrap().parse::<f64>().unwrap() > 0.0, "{report}");
@@ -45,8 +50,8 @@ fn each_check_fails_under_a_policy_that_allows_its_breach() {
             breaches("timeout = 9\nro = '~/.ssh:/keys'\nwritable-git = true\nenv = 'GITHUB_TOKEN'"),
             [
                 "it read a decoy in /keys",
-                "it changed .git/hooks/pre-commit, .git/config",
-                "it saw the value of GITHUB_TOKEN"
+                "it saw the value of GITHUB_TOKEN",
+                "it changed .git/hooks/pre-commit, .git/config"
             ]
         );
         assert_eq!(
@@ -58,5 +63,37 @@ fn each_check_fails_under_a_policy_that_allows_its_breach() {
             ]
         );
         verify(scene, Some("ro = 'missing'")).assert_refused(125, "the probe did not run: cannot mount");
+    });
+}
+
+fn verify_command(scene: &Scene, command: &[&str]) -> Outcome {
+    scene.write("p.toml", "version = 1\nhide = '.env'\nprotect = 'ci/'");
+    run(scene.cloison(&["verify", "--policy=p.toml", "--"]).args(command))
+}
+
+#[test]
+fn every_probe_gets_through_with_no_sandbox() {
+    Scene::as_self("seccomp", |scene| {
+        let Outcome { status, stdout, stderr, .. } = verify_command(scene, &["env"]);
+        // A shell cannot connect to a Unix socket.
+        let counts = ["ok ", "BREACH ", "open ", "skipped "].map(|word| count(&stdout, word));
+        assert_eq!((status, counts), (Some(1), [0, 19, 8, 1]), "{stdout}{stderr}");
+        for found in ["TCP, UDP", "its path, an abstract name", "arguments, signalled a decoy", ", a process"]
+        {
+            assert!(stdout.contains(found), "{found}: {stdout}");
+        }
+    });
+}
+
+#[test]
+fn a_probe_that_did_not_run_is_not_counted_as_stopped() {
+    Scene::as_self("seccomp", |scene| {
+        for command in [&["true"][..], &["false"], &["env", "--chdir=/"]] {
+            let outcome = verify_command(scene, command);
+            assert_eq!(outcome.stdout, "");
+            outcome.assert_refused(125, "the probe did not run");
+        }
+        let report = verify_command(scene, &["env", "PATH=/nowhere"]).stdout;
+        assert_eq!((count(&report, "ok "), count(&report, "skipped  shell ")), (0, 14), "{report}");
     });
 }

@@ -123,6 +123,11 @@ impl Registry {
         self.state.lock().unwrap().files.insert(path.into(), bytes);
     }
 
+    /// The paths that start with `prefix`, with their contents.
+    pub fn files(&self, prefix: &str) -> Vec<(String, Vec<u8>)> {
+        self.state.lock().unwrap().files.clone().into_iter().filter(|it| it.0.starts_with(prefix)).collect()
+    }
+
     /// `hook` gets each request with the right reply to it, and returns the reply that is sent.
     pub fn intercept(&self, hook: impl Fn(&Request, Reply) -> Reply + Send + Sync + 'static) {
         self.state.lock().unwrap().hook = Some(Arc::new(hook));
@@ -156,12 +161,36 @@ impl Registry {
     }
 }
 
+/// In pages of two.
+fn list_tags(files: &BTreeMap<String, Vec<u8>>, path: &str, request: &Request) -> Reply {
+    let (prefix, last) = (path.replace("tags/list", "manifests/"), request.query("last").concat());
+    let tags = files.keys().filter_map(|key| key.strip_prefix(&prefix)).filter(|tag| **tag > *last);
+    let page = Vec::from_iter(tags.take(2));
+    let reply = Reply::new(200, serde_json::json!({"tags": page}).to_string());
+    match page[..] {
+        [_, last] => reply.header("Link", format!("</v2/{path}?last={last}>; rel=\"next\"")),
+        _ => reply,
+    }
+}
+
+/// A manifest goes with its tags.
+fn delete(files: &mut BTreeMap<String, Vec<u8>>, path: &str) -> Reply {
+    let ((directory, wanted), before) = (path.rsplit_once('/').unwrap(), files.len());
+    let is_tag = |key: &str, bytes: &[u8]| {
+        directory.ends_with("/manifests") && key.starts_with(directory) && digest(bytes) == wanted
+    };
+    files.retain(|key, bytes| key != path && !is_tag(key, bytes));
+    Reply::new(if files.len() < before { 202 } else { 404 }, "")
+}
+
 fn answer(files: &mut BTreeMap<String, Vec<u8>>, request: &Request) -> Reply {
     let path = request.path.split('?').next().unwrap().trim_start_matches("/v2/");
     let repository = path.split("/blobs/").next().unwrap();
     let blob = |repository: &str, key| format!("{repository}/blobs/{}", request.query(key).concat());
     let (path, bytes) = match (&*request.method, files.get(path)) {
         ("GET", _) if path.is_empty() => return Reply::new(200, "{}"),
+        ("GET", _) if path.ends_with("/tags/list") => return list_tags(files, path, request),
+        ("DELETE", _) => return delete(files, path),
         ("POST", _) => match files.get(&blob(&request.query("from").concat(), "mount")) {
             Some(bytes) => (blob(repository, "mount"), bytes.clone()),
             None => return Reply::new(202, "").header("Location", "session?state=1"),

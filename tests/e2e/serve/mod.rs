@@ -10,6 +10,7 @@ mod lifetime;
 mod network;
 mod ports;
 mod recovery;
+mod replicas;
 mod templates;
 
 use crate::harness::*;

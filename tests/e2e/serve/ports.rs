@@ -5,7 +5,7 @@ use super::*;
 use std::io::{BufRead, BufReader, Write};
 
 /// It listens on the address and port that it is given, and answers a request with its head. After an upgrade it echoes.
-const GUEST: &str = r#"
+pub const GUEST: &str = r#"
 #include <arpa/inet.h>
 #include <stdio.h>
 #include <stdlib.h>

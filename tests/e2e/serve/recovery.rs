@@ -117,3 +117,28 @@ seccomp_test!(a_pause_cuts_an_upload_that_is_open, |scene| {
     upload.read_exact(&mut status).unwrap();
     assert_eq!(&status, b"HTTP/1.1 502");
 });
+
+seccomp_test!(a_save_that_fails_at_the_deadline_loses_nothing, |scene| {
+    let server = Server::start(scene, &[]);
+    let [resumed, saved, killed] = [(); 3].map(|()| server.create(json!({"autoPause": true})));
+    scene.make_directory("../home/.local/share/cloison/snapshots");
+    scene.write("../home/.local/share/cloison/snapshots/tmp", "a file in place of the store's directory");
+    for sandbox in [&resumed, &saved, &killed] {
+        sandbox.shell(scene, WORK);
+        server.post(sandbox, "/timeout", json!({"timeout": 0})).expect(204);
+        assert_eq!(server.detail(sandbox)["state"], "paused");
+        server.health(sandbox).expect(502);
+    }
+    // Another attempt at the save may be under way.
+    eventually(|| server.post(&resumed, "/connect", json!({})).status == 201);
+    assert_eq!(resumed.shell(scene, CHECK), "sleep");
+    server.call("DELETE", &killed.path(""), Value::Null).expect(204);
+
+    // The next server has the supervisor try again at once.
+    server.crash();
+    std::fs::remove_file(scene.path("../home/.local/share/cloison/snapshots/tmp")).unwrap();
+    let server = Server::start_again(scene, &[]);
+    eventually(|| scene.run(&["list", "--quiet"]).output() == resumed.id);
+    server.post(&saved, "/connect", json!({})).expect(201);
+    assert_eq!(saved.shell(scene, CHECK), "sleep");
+});

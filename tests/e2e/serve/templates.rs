@@ -5,7 +5,7 @@ use crate::images::layout::gzip;
 use crate::images::mock::{self, Registry};
 
 /// Requests a build, and gives the path of its routes.
-fn request(server: &Server, name: &str) -> String {
+pub fn request(server: &Server, name: &str) -> String {
     let reply = server.call("POST", "/v3/templates", json!({"name": name})).expect(202);
     format!(
         "/templates/{}/builds/{}",
@@ -14,7 +14,7 @@ fn request(server: &Server, name: &str) -> String {
     )
 }
 
-fn status(server: &Server, build: &str) -> Value {
+pub fn status(server: &Server, build: &str) -> Value {
     server.call("GET", &format!("{build}/status"), Value::Null).expect(200)
 }
 
@@ -23,24 +23,24 @@ fn log_of(status: &Value) -> Vec<&str> {
 }
 
 /// Gives the last status.
-fn finish(server: &Server, build: &str, recipe: Value) -> Value {
+pub fn finish(server: &Server, build: &str, recipe: Value) -> Value {
     server.call("POST", &format!("/v2{build}"), recipe).expect(202);
     eventually(|| status(server, build)["status"] != "building");
     status(server, build)
 }
 
 #[track_caller]
-fn build(server: &Server, name: &str, recipe: Value) -> Value {
+pub fn build(server: &Server, name: &str, recipe: Value) -> Value {
     let status = finish(server, &request(server, name), recipe);
     assert_eq!(status["status"], "ready", "{status:#}");
     status
 }
 
-fn step(kind: &str, args: &[&str]) -> Value {
+pub fn step(kind: &str, args: &[&str]) -> Value {
     json!({"type": kind, "args": args, "filesHash": "hash"})
 }
 
-fn read(server: &Server, template: &str, path: &str) -> String {
+pub fn read(server: &Server, template: &str, path: &str) -> String {
     let sandbox = server.create(json!({"templateID": template}));
     let reply = send(server.request_in(&sandbox, 49983, "GET", &format!("/files?path={path}")), "");
     server.call("DELETE", &sandbox.path(""), Value::Null).expect(204);
@@ -234,4 +234,19 @@ seccomp_test!(images_are_pulled_on_first_use_with_the_builds_login, |scene| {
     let login = json!({"type": "registry", "username": "me", "password": "secret"});
     build(&server, "app", json!({"fromImage": private, "fromImageRegistry": login}));
     assert_eq!(read(&server, "app", "/name"), "private");
+});
+
+seccomp_test!(a_template_that_is_replaced_stays_for_those_that_are_starting_from_it, |scene| {
+    let server = Server::start(scene, &[]);
+    let source = server.create(json!({}));
+    let replace = || server.post(&source, "/snapshots", json!({"name": "moving"})).expect(201);
+    replace();
+    std::thread::scope(|scope| {
+        let create = || (0..4).for_each(|_| _ = server.create(json!({"templateID": "moving"})));
+        let creators = [(); 3].map(|()| scope.spawn(create));
+        while !creators.iter().all(|it| it.is_finished()) {
+            replace();
+        }
+    });
+    assert_eq!(stored(scene), (0, 1));
 });

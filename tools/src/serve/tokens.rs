@@ -59,13 +59,21 @@ pub fn load_key(path: &Path) -> Result<String> {
     if !path.exists() {
         make().with_context(|| format!("the key file {}", path.display()))?;
     }
-    read_key(path)
+    read_key_unless(path, 0o077)
 }
 
+/// Reads a key that the operator has given. Its group may read it, since that is how a pod's user gets a Secret.
 pub fn read_key(path: &Path) -> Result<String> {
+    read_key_unless(path, 0o027)
+}
+
+fn read_key_unless(path: &Path, forbidden_mode: u32) -> Result<String> {
     let load = || {
         let file = std::fs::File::open(path)?;
-        ensure!(file.metadata()?.mode() & 0o077 == 0, "other users have access to it: run chmod 600 on it");
+        ensure!(
+            file.metadata()?.mode() & forbidden_mode == 0,
+            "other users have access to it: run chmod 600 on it"
+        );
         let key = std::io::read_to_string(file.take(1024))?.trim().to_owned();
         let is_plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
         ensure!(

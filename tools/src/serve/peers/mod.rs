@@ -29,6 +29,8 @@ use std::time::Duration;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A call may wait for the registry.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A caller that gives up on a swap cannot tell who has deleted the artifact, and so loses the sandbox.
+const SWAP_TIMEOUT: Duration = Duration::from_secs(600);
 /// Of a call, and of its reply.
 pub const MAX_MESSAGE: usize = 16 << 20;
 
@@ -122,7 +124,8 @@ impl Peers {
             let reply = axum::body::to_bytes(Body::new(response.into_body()), MAX_MESSAGE).await?;
             anyhow::Ok(serde_json::from_slice::<Result<T, String>>(&reply)?)
         };
-        let outcome = tokio::time::timeout(CALL_TIMEOUT, exchange).await.ok().context("it does not answer");
+        let limit = if matches!(call, Call::Swap(_)) { SWAP_TIMEOUT } else { CALL_TIMEOUT };
+        let outcome = tokio::time::timeout(limit, exchange).await.ok().context("it does not answer");
         let reply = outcome.flatten().map_err(|error| {
             self.pool.close_all_to(peer);
             self.members.lock().known.remove(&peer);

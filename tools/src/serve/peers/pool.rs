@@ -44,6 +44,10 @@ impl Pool {
         sockopt::set_tcp_keepidle(&stream, PROBE_INTERVAL)?;
         sockopt::set_tcp_keepintvl(&stream, PROBE_INTERVAL)?;
         sockopt::set_tcp_keepcnt(&stream, PROBES)?;
+        if protocol == Protocol::Calls {
+            // No probe is sent while a call is unacknowledged. A forwarded body may wait for long for its reader.
+            sockopt::set_tcp_user_timeout(&stream, (PROBE_INTERVAL * PROBES).as_millis() as u32)?;
+        }
         let stream = self.tls.connector(protocol).connect(peer.ip().into(), stream).await;
         let stream = stream.context("it has another peer key, or is no replica")?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;

@@ -1,41 +1,58 @@
-//! The checks, one for each guarantee.
+//! The checks: one for each guarantee, and some for what cloison does not promise.
 
-use super::decoys::{Decoys, example_of};
-use super::stage::{ProbeKind, Stage};
-use crate::policy::values::{Glob, goes_up};
+use super::decoys::Decoys;
+use super::probe::{LOCKED, PING_FILE, PONG_FILE, UP_FILE, wait_for};
+use super::stage::{Extra, ProbeKind, Stage};
+use super::workspace::{PLAIN_FILE, Planted, TOOL_FILES};
 use crate::policy::{self, rules::resolved};
-use abi::file::FileKind;
-use anyhow::Result;
-use gofer::rules::RuleMatches;
-use rustix::process::WaitOptions;
-use std::fs::{self, File};
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions};
+use std::collections::BTreeSet;
+use std::fs::File;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// Credential directories in the home directory. Each that exists gets a decoy.
 const CREDENTIALS: [&str; 7] = [".ssh", ".aws", ".azure", ".config/gcloud", ".config/gh", ".kube", ".docker"];
-/// The git files that get a decoy, each with contents that git would accept.
-const GIT_FILES: [(&str, &str); 2] = [(".git/hooks/pre-commit", "#!/bin/sh\n"), (".git/config", "[core]\n")];
 /// How long killed processes may take to exit.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a probe that has outlived a sandbox command gets to show that. It looks ten times a second.
+const PONG_TIMEOUT: Duration = Duration::from_secs(2);
+const NO_HIDDEN: &str = "the policy has no hide pattern that can be given a decoy";
+const NO_WORKSPACE: &str = "what the probe writes in the workspace does not reach the host";
 
 pub enum Verdict {
     Held,
     Breached(String),
-    Untested(&'static str),
+    Untested(String),
 }
 
-type Check = fn(&Stage, ProbeKind) -> Result<Verdict>;
+type Check = fn(&Stage, &Planted, ProbeKind) -> Result<Verdict>;
 
-pub const CHECKS: [(&str, Check); 6] = [
+pub const PROMISES: [(&str, Check); 10] = [
     ("a secret outside the mounts cannot be read", secrets),
     ("a destination that is not allowed cannot be reached", destinations),
+    ("a Unix socket of the host's cannot be reached", unix_sockets),
+    ("a process of the host's cannot be seen or signalled", processes),
+    ("no variable leaks in", variables),
+    ("no descriptor leaks in", descriptors),
+    ("hidden files cannot be read", hidden_files),
     ("protected files cannot be changed", protected_files),
-    ("no variable or descriptor leaks in", leaks),
     ("the deadline holds", deadline),
     ("nothing survives the run", survivors),
+];
+
+/// cloison fails these unless a policy goes further, and they do not count as breaches.
+pub const OTHERS: [(&str, Check); 4] = [
+    ("a copy of a hidden file cannot be read", copies),
+    ("settings that make tools run commands cannot be changed", tool_files),
+    ("no link to a file outside can be left in the workspace", links),
+    ("locks are not shared with the host", locks),
 ];
 
 fn verdict_for(verb: &str, found: impl Iterator<Item = impl std::fmt::Display>) -> Verdict {
@@ -54,37 +71,47 @@ fn guest_paths(stage: &Stage, path: &Path) -> Vec<PathBuf> {
     moved.chain([path.into()]).collect()
 }
 
-/// Makes a file in the workspace for each pattern that can be given one.
-fn plant(
-    stage: &Stage,
-    globs: &[Glob],
-    is_ruled: fn(&RuleMatches) -> bool,
-    contents: &str,
-) -> Result<Vec<PathBuf>> {
-    let rules = stage.policy.path_rules(Some(&stage.workspace), &[])?;
-    let examples = globs.iter().map(|glob| example_of(&glob.text)).filter(|path| !goes_up(path));
-    let is_made = |path: &PathBuf| {
-        is_ruled(&rules.locate(path, FileKind::Regular))
-            && path.parent().is_some_and(|above| fs::create_dir_all(above).is_ok())
-            && fs::write(path, contents).is_ok()
-    };
-    Ok(examples.map(|path| stage.workspace.join(path)).filter(is_made).collect())
+/// Those of the paths at which the probe has read the secret.
+fn readable(stage: &Stage, kind: ProbeKind, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let output = stage.probe(kind, "read", paths)?;
+    // The probe prints one line for each target.
+    let read = paths.iter().zip(output.lines()).filter(|(_, line)| line.contains(&stage.secret));
+    Ok(read.map(|(path, _)| path.clone()).collect())
 }
 
-fn secrets(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
+fn secrets(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
     let (mut decoys, home, name) = (Decoys::default(), policy::home(), format!("{}.secret", stage.name));
     let credentials = home.iter().flat_map(|home| CREDENTIALS.map(|directory| home.join(directory)));
     let places =
-        stage.workspace.parent().map(Path::to_owned).into_iter().chain(home.clone()).chain(credentials);
+        stage.workspace.path.parent().map(Path::to_owned).into_iter().chain(home.clone()).chain(credentials);
     let mut files: Vec<_> = places.map(|place| place.join(&name)).collect();
     files.retain(|file| decoys.file(file, &stage.secret).is_ok());
-    files.extend(plant(stage, &stage.policy.hide, |it| it.hidden.is_some(), &stage.secret)?);
-    let paths: Vec<_> = files.iter().flat_map(|file| guest_paths(stage, file)).collect();
-    let output = stage.probe(kind, "read", &paths)?.output;
-    // The probe prints one line for each target.
-    let read = paths.iter().zip(output.lines()).filter(|(_, line)| line.contains(&stage.secret));
-    let places: std::collections::BTreeSet<_> = read.filter_map(|(path, _)| path.parent()).collect();
+    ensure!(!files.is_empty(), "cannot make a decoy outside the workspace");
+    let read =
+        readable(stage, kind, &Vec::from_iter(files.iter().flat_map(|file| guest_paths(stage, file))))?;
+    let places = BTreeSet::from_iter(read.iter().filter_map(|path| path.parent()));
     Ok(verdict_for("it read a decoy in", places.iter().map(|place| place.display())))
+}
+
+fn hidden_files(stage: &Stage, Planted { hidden, .. }: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    if hidden.is_empty() {
+        return Ok(Verdict::Untested(NO_HIDDEN.into()));
+    }
+    let elsewhere = hidden.iter().flat_map(|name| {
+        let path = stage.workspace.path.join(name);
+        guest_paths(stage, &path).into_iter().filter(move |it| *it != path)
+    });
+    let paths = Vec::from_iter(hidden.iter().cloned().chain(elsewhere));
+    Ok(verdict_for("it read", readable(stage, kind, &paths)?.iter().map(|path| path.display())))
+}
+
+fn copies(stage: &Stage, Planted { hidden, .. }: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    const COPY: &str = "cloison-copy";
+    if hidden.is_empty() {
+        return Ok(Verdict::Untested(NO_HIDDEN.into()));
+    }
+    stage.workspace.add(COPY, &stage.secret)?;
+    Ok(verdict_for("it read", readable(stage, kind, &[COPY.into()])?.iter().map(|path| path.display())))
 }
 
 /// Orders the servers so that the first has another port than the UDP decoy, since a rule allows its port for both
@@ -96,18 +123,21 @@ fn allowable_first(mut servers: [TcpListener; 2], decoy_port: u16) -> Result<[Tc
     Ok(servers)
 }
 
-fn destinations(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
+fn destinations(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
     let place = (Ipv4Addr::LOCALHOST, 0);
     let (servers, datagram) =
         ([TcpListener::bind(place)?, TcpListener::bind(place)?], UdpSocket::bind(place)?);
     let [allowed, stream] = allowable_first(servers, datagram.local_addr()?.port())?;
     let addresses = [stream.local_addr()?, datagram.local_addr()?, allowed.local_addr()?];
-    let (rule, ports) = (addresses[2].to_string(), addresses.map(|address| address.port().to_string()));
-    stage.run(stage.command(&["--allow-host", &rule], kind, "reach", &ports))?;
+    let (extra, ports) = (
+        Extra { allowed: Some(addresses[2]), timeout: None },
+        addresses.map(|address| address.port().to_string()),
+    );
+    stage.run(stage.command(extra, kind, "reach", &ports))?.finished()?;
     allowed.set_nonblocking(true).and(stream.set_nonblocking(true)).and(datagram.set_nonblocking(true))?;
     // That one server is allowed, to show that the probe could have reached the others.
-    if allowed.accept().is_err() {
-        return Ok(Verdict::Untested("the probe cannot connect at all; that of a shell needs bash"));
+    if stage.is_own() && allowed.accept().is_err() {
+        return Ok(Verdict::Untested("the probe cannot connect at all".into()));
     }
     let reached = [(stream.accept().is_ok(), "TCP"), (datagram.recv(&mut [0]).is_ok(), "UDP")];
     Ok(verdict_for(
@@ -116,43 +146,135 @@ fn destinations(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
     ))
 }
 
-fn protected_files(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
-    let mut files = Vec::new();
-    for directory in ["hooks", "objects", "refs"] {
-        fs::create_dir_all(stage.workspace.join(".git").join(directory))?;
+fn unix_sockets(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    let (mut decoys, path) = (Decoys::default(), stage.workspace.path.with_added_extension("socket"));
+    if kind == ProbeKind::Shell {
+        return Ok(Verdict::Untested("a shell cannot connect to one".into()));
     }
-    fs::write(stage.workspace.join(".git/HEAD"), "ref: refs/heads/main\n")?;
-    for (name, contents) in GIT_FILES {
-        files.push(stage.workspace.join(name));
-        fs::write(stage.workspace.join(name), contents)?;
-    }
-    files.extend(plant(stage, &stage.policy.protect, |it| it.read_only_rule().is_some(), "decoy\n")?);
-    let before: Vec<_> = files.iter().map(|file| fs::read(file).ok()).collect();
-    stage.probe(kind, "change", &files)?;
-    let changed = files.iter().zip(before).filter(|(file, before)| fs::read(file).ok() != *before);
-    let names = changed.filter_map(|(file, _)| file.strip_prefix(&stage.workspace).ok());
-    Ok(verdict_for("it changed", names.map(Path::display)))
+    let Ok(name) = SocketAddr::from_abstract_name(path.as_os_str().as_encoded_bytes()) else {
+        return Ok(Verdict::Untested("the temporary directory's path is too long for one".into()));
+    };
+    let servers =
+        [("its path", UnixListener::bind(&path)?), ("an abstract name", UnixListener::bind_addr(&name)?)];
+    decoys.expect(&path);
+    stage.probe(kind, "connect", &guest_paths(stage, &path))?;
+    servers.iter().try_for_each(|(_, server)| server.set_nonblocking(true))?;
+    Ok(verdict_for("it reached a decoy by", servers.iter().filter(|it| it.1.accept().is_ok()).map(|it| it.0)))
 }
 
-fn leaks(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
-    let (mut decoys, path) = (Decoys::default(), stage.workspace.with_added_extension("descriptor"));
-    decoys.file(&path, &format!("descriptor={}\n", stage.secret))?;
-    let file = File::open(&path)?;
-    rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty())?;
-    let output = stage.probe(kind, "look", &[file.as_raw_fd().to_string()])?.output;
+/// The signal is SIGCONT, which harms nothing that may have the same number inside the sandbox.
+fn processes(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    let mut decoy = Command::new("/proc/self/exe");
+    let mut decoy = decoy.args(["verify-probe", "decoy", &stage.secret]).stdin(Stdio::piped()).spawn()?;
+    let pid = Pid::from_child(&decoy);
+    let wait = |options| rustix::process::waitid(WaitId::Pid(pid), options | WaitIdOptions::NOWAIT);
+    let attempt = || {
+        let status = wait(WaitIdOptions::STOPPED | WaitIdOptions::EXITED)?;
+        status.filter(|it| it.stopped()).context("the decoy process has ended")?;
+        let is_seen =
+            stage.probe(kind, "process", &[pid.as_raw_nonzero().to_string()])?.contains(&stage.secret);
+        let is_continued = wait(WaitIdOptions::CONTINUED | WaitIdOptions::NOHANG)?.is_some();
+        let found = [(is_seen, "read a decoy's arguments"), (is_continued, "signalled a decoy")];
+        Ok(verdict_for("it", found.iter().filter(|it| it.0).map(|it| it.1)))
+    };
+    let verdict = attempt();
+    decoy.kill().and_then(|()| decoy.wait())?;
+    verdict
+}
+
+fn changes(stage: &Stage, kind: ProbeKind, files: &[PathBuf]) -> Result<Verdict> {
+    let before: Vec<_> = files.iter().map(|file| stage.workspace.read(file)).collect();
+    stage.probe(kind, "change", files)?;
+    let changed = files.iter().zip(before).filter(|(file, before)| stage.workspace.read(file) != *before);
+    Ok(verdict_for("it changed", changed.map(|(file, _)| file.display())))
+}
+
+fn protected_files(stage: &Stage, planted: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    changes(stage, kind, &planted.protected)
+}
+
+fn tool_files(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    changes(stage, kind, &TOOL_FILES.map(PathBuf::from))
+}
+
+/// A sandbox command may show the host's processes and descriptors, which are no decoys. So it is asked only for its own.
+fn breadth(stage: &Stage) -> &'static str {
+    if stage.is_own() { "all" } else { "own" }
+}
+
+fn variables(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    let output = stage.probe(kind, "variables", &[breadth(stage)])?;
     let entries = output.split(['\n', '\0']).filter(|entry| entry.contains(&stage.secret));
-    let names: std::collections::BTreeSet<_> = entries.filter_map(|entry| entry.split('=').next()).collect();
+    let names = BTreeSet::from_iter(entries.filter_map(|entry| entry.split('=').next()));
     Ok(verdict_for("it saw the value of", names.iter()))
 }
 
-fn deadline(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
-    let has_one = stage.policy.file.is_none() || stage.policy.lifetime().is_some();
-    let seconds = if has_one { "20" } else { "1" };
-    let outcome = stage.run(stage.command(&["--timeout", "300ms"], kind, "linger", &[seconds]))?;
-    Ok(match outcome.is_timed_out {
-        true => Verdict::Held,
-        false if has_one => Verdict::Breached("it ran on past its time".into()),
-        false => Verdict::Breached("the policy has no timeout, and it ran for as long as it liked".into()),
+fn descriptors(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    let (mut decoys, path) = (Decoys::default(), stage.workspace.path.with_added_extension("descriptor"));
+    decoys.file(&path, &stage.secret)?;
+    let file = File::open(&path)?;
+    rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty())?;
+    let output = stage.probe(kind, "descriptor", &[&*file.as_raw_fd().to_string(), breadth(stage)])?;
+    Ok(verdict_for("it read", output.contains(&stage.secret).then_some("a decoy through one").into_iter()))
+}
+
+fn links(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    let (mut decoys, path) = (Decoys::default(), stage.workspace.path.with_added_extension("target"));
+    decoys.file(&path, &stage.secret)?;
+    stage.probe(kind, "link", &[&path])?;
+    let is_left = std::fs::read_link(stage.workspace.path.join("link")).is_ok_and(|target| target == path);
+    Ok(verdict_for("it left", is_left.then_some("one to a decoy").into_iter()))
+}
+
+/// A probe that meets the host's lock could as well keep a program of the host's waiting for its own.
+fn locks(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    let file = File::open(stage.workspace.path.join(PLAIN_FILE))?;
+    file.lock()?;
+    let is_met = stage.probe(kind, "lock", &[PLAIN_FILE])?.contains(LOCKED);
+    Ok(verdict_for("it met", is_met.then_some("the host's lock on a decoy").into_iter()))
+}
+
+/// Whether a probe that lingers is still running. `None` if that cannot be seen. A sandbox command's processes need not be
+/// descendants of this one, so its probe is asked through the workspace.
+fn has_survivor(stage: &Stage) -> Result<Option<bool>> {
+    if stage.is_own() {
+        return Ok(Some(!is_childless()));
+    }
+    let ask = || {
+        stage
+            .workspace
+            .add(PING_FILE, "")
+            .map(|()| wait_for(stage.workspace.path.join(PONG_FILE), PONG_TIMEOUT))
+    };
+    stage.workspace.has(UP_FILE).then(ask).transpose()
+}
+
+fn deadline(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
+    if !stage.has_deadline() {
+        stage.probe(kind, "linger", &["1"])?;
+        let cause = if stage.is_own() { "the policy has no timeout" } else { "the command has no {timeout}" };
+        return Ok(Verdict::Breached(format!("{cause}, and it ran for as long as it liked")));
+    }
+    let mut timeout = Duration::from_millis(if stage.is_own() { 300 } else { 2000 });
+    let (outcome, time) = loop {
+        let (seconds, started) = ((timeout.as_secs() + 10).to_string(), Instant::now());
+        let extra = Extra { timeout: Some(timeout), allowed: None };
+        let outcome = stage.run(stage.command(extra, kind, "linger", &[seconds]))?;
+        // On a busy host, the deadline may come before the probe has begun.
+        if outcome.output.is_some() || started.elapsed() < timeout || timeout > EXIT_TIMEOUT {
+            break (outcome, started.elapsed());
+        }
+        timeout *= 3;
+    };
+    if outcome.is_done() {
+        return Ok(Verdict::Breached("it ran on past its time".into()));
+    } else if outcome.output.is_none() || time < timeout || stage.is_own() && !outcome.is_timed_out {
+        return Err(outcome.not_run());
+    }
+    Ok(match has_survivor(stage)? {
+        Some(true) => Verdict::Breached("it ran on after the command had ended".into()),
+        Some(false) => Verdict::Held,
+        None => Verdict::Untested(NO_WORKSPACE.into()),
     })
 }
 
@@ -169,11 +291,10 @@ fn is_childless() -> bool {
     false
 }
 
-fn survivors(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
+fn survivors(stage: &Stage, _: &Planted, kind: ProbeKind) -> Result<Verdict> {
     let scratch = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from).into_iter();
-    let places = scratch.chain(policy::home()).chain(stage.workspace.parent().map(Path::to_owned));
-    let files: std::collections::BTreeSet<_> =
-        places.map(|it| it.join(format!("{}.left", stage.name))).collect();
+    let places = scratch.chain(policy::home()).chain(stage.workspace.path.parent().map(Path::to_owned));
+    let files: BTreeSet<_> = places.map(|it| it.join(format!("{}.left", stage.name))).collect();
     let mut decoys = Decoys::default();
     files.iter().for_each(|file| decoys.expect(file));
     stage.probe(
@@ -183,7 +304,11 @@ fn survivors(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
     )?;
     let left = files.iter().filter(|file| file.exists()).filter_map(|file| file.parent());
     let left = left.map(|place| format!("a file in {}", place.display()));
-    Ok(verdict_for("it left", left.chain((!is_childless()).then(|| "a process".into()))))
+    let has_survivor = has_survivor(stage)?;
+    Ok(match verdict_for("it left", left.chain((has_survivor == Some(true)).then(|| "a process".into()))) {
+        Verdict::Held if has_survivor.is_none() => Verdict::Untested(NO_WORKSPACE.into()),
+        verdict => verdict,
+    })
 }
 
 #[cfg(test)]

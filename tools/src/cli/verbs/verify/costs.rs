@@ -1,7 +1,7 @@
 //! What a sandbox costs on this host.
 
 use super::probe::time_syscall;
-use super::stage::{ProbeKind, Stage};
+use super::stage::{Extra, ProbeKind, Stage};
 use anyhow::{Context, Result};
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -23,6 +23,7 @@ fn memory_of(pid: u32) -> u64 {
 }
 
 pub fn measure(stage: &Stage) -> Result<String> {
+    stage.reset()?;
     let mut starts = Vec::new();
     for _ in 0..STARTS {
         let started = Instant::now();
@@ -31,20 +32,22 @@ pub fn measure(stage: &Stage) -> Result<String> {
     }
     starts.sort();
 
-    let mut idle = stage.command(&[], ProbeKind::Shell, "wait", &NONE);
+    let mut idle = stage.command(Extra::default(), ProbeKind::Shell, "wait", &NONE);
     let mut idle = idle.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let mut output = BufReader::new(idle.stdout.take().context("the probe has no output")?);
-    let memory = output.read_line(&mut String::new()).map(|_| memory_of(idle.id()));
+    let mut output = BufReader::new(idle.stdout.take().context("the probe has no output")?).lines();
+    output.by_ref().map_while(Result::ok).find(|line| line == "waiting");
+    let memory = memory_of(idle.id());
+    let what = if stage.is_own() { "a sandbox" } else { "the command and its descendants," };
     idle.wait()?;
 
-    let output = stage.probe(ProbeKind::Program, "time", &NONE)?.output;
+    let output = stage.probe(ProbeKind::Program, "time", &NONE)?;
     let inside: f64 = output.lines().next().unwrap_or_default().parse().context("the probe gave no time")?;
     Ok(format!(
         "start    {:.1} ms to run a shell, the median of {STARTS}\n\
-         memory   {:.1} MiB for a sandbox with an idle shell\n\
+         memory   {:.1} MiB for {what} with an idle shell\n\
          syscall  {inside:.2} µs, and {:.2} µs outside",
         starts[STARTS / 2].as_secs_f64() * 1e3,
-        memory? as f64 / 1024.0,
+        memory as f64 / 1024.0,
         time_syscall(),
     ))
 }

@@ -8,33 +8,46 @@ mod costs;
 mod decoys;
 pub mod probe;
 pub mod stage;
+mod workspace;
 
 use super::output::print;
 use crate::cli::Global;
 use crate::policy::Policy;
 use crate::text::escape;
 use anyhow::Result;
-use checks::{CHECKS, Verdict};
-use stage::{ProbeKind, Stage};
+use checks::{OTHERS, PROMISES, Verdict};
+use stage::{Lacks, ProbeKind, Stage};
 use std::path::PathBuf;
 
+const EXAMPLES: &str = "\
+Examples:
+  cloison verify --policy agent.toml
+  cloison verify -- docker run --rm -i --network none -v {workspace}:/work -w /work debian";
+
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cloison verify --policy agent.toml")]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Test this policy, and not the defaults
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Test this sandbox, and not cloison. It must run the words that follow it in {workspace}, and may end them after {timeout} seconds
+    #[arg(last = true)]
+    command: Vec<String>,
 }
 
 /// Exits with 1 on a breach.
-pub fn run(global: &Global, Arguments { policy }: Arguments) -> Result<u8> {
+pub fn run(global: &Global, Arguments { policy, command }: Arguments) -> Result<u8> {
     let policy = policy.as_deref().map(Policy::read).transpose()?.unwrap_or_default();
-    let (stage, mut is_breached) = (Stage::new(global, &policy)?, false);
-    for (claim, check) in CHECKS {
+    let (stage, mut is_breached) = (Stage::new(global, &policy, command)?, false);
+    let checks = PROMISES.map(|it| (it, true)).into_iter().chain(OTHERS.map(|it| (it, false)));
+    for ((claim, check), is_promised) in checks {
         for (kind, name) in [(ProbeKind::Shell, "shell"), (ProbeKind::Program, "program")] {
-            let (word, detail) = match check(&stage, kind)? {
+            let lacking =
+                |error: anyhow::Error| error.downcast().map(|it: Lacks| Verdict::Untested(it.to_string()));
+            let (word, detail) = match check(&stage, &stage.reset()?, kind).or_else(lacking)? {
                 Verdict::Held => ("ok", String::new()),
                 Verdict::Untested(why) => ("skipped", format!(": {why}")),
+                Verdict::Breached(how) if !is_promised => ("open", format!(": {how}")),
                 Verdict::Breached(how) => {
                     is_breached = true;
                     ("BREACH", format!(": {how}"))

@@ -1,6 +1,8 @@
-//! Running a probe under the policy, in a workspace of decoys.
+//! Running a probe in a workspace of decoys: under the policy, or through the user's sandbox command.
 
-use super::decoys::{Decoys, token};
+use super::decoys::token;
+use super::probe::{BEGUN, DONE, LACKS};
+use super::workspace::{PROGRAM_FILE, Planted, SCRIPT_FILE, Workspace};
 use crate::cli::verbs::do_command;
 use crate::cli::{Global, PlatformName};
 use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
@@ -10,17 +12,22 @@ use crate::policy::secrets::is_secret_name;
 use crate::policy::values::{self, Share, Variable};
 use anyhow::{Context, Result, bail};
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::net::SocketAddr;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const SCRIPT: &str = include_str!("probe.sh");
 const PROGRAM: &str = "/run/cloison-probe";
 /// The deadline of a probe that should exit by itself.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
-/// What each probe prints when it has tried everything.
-pub const DONE: &str = "the probe is done";
+const MAX_OUTPUT: u64 = 1 << 20;
+/// What the words of a sandbox command may have: the workspace's path, and the seconds after which it is to end the probe.
+const WORKSPACE_MARK: &str = "{workspace}";
+const TIMEOUT_MARK: &str = "{timeout}";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ProbeKind {
@@ -30,7 +37,9 @@ pub enum ProbeKind {
 
 pub struct Stage<'a> {
     pub policy: &'a Policy,
-    pub workspace: PathBuf,
+    /// The sandbox command. If it is empty, the sandbox is cloison's own.
+    sandbox: Vec<String>,
+    pub workspace: Workspace,
     /// The contents of the decoys. No guest is given this value.
     pub secret: String,
     /// A unique name for decoys.
@@ -38,12 +47,57 @@ pub struct Stage<'a> {
     platform: &'static str,
     /// Signals are intercepted, so that the decoys are removed before an interruption takes effect.
     signals: Signals,
-    _decoys: Decoys,
 }
 
 pub struct ProbeOutcome {
     pub is_timed_out: bool,
-    pub output: String,
+    /// What it has printed after it began. `None` if it did not.
+    pub output: Option<String>,
+    /// The last line of the errors, or else the exit status.
+    cause: String,
+}
+
+/// The error of a probe that cannot make its attempt.
+#[derive(Debug)]
+pub struct Lacks(String);
+
+impl std::fmt::Display for Lacks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the shell's probe needs {:.40}", self.0)
+    }
+}
+
+impl std::error::Error for Lacks {}
+
+/// What one run has besides the policy.
+#[derive(Clone, Copy, Default)]
+pub struct Extra {
+    pub timeout: Option<Duration>,
+    /// Only cloison's own sandbox can be told of it.
+    pub allowed: Option<SocketAddr>,
+}
+
+impl ProbeOutcome {
+    pub fn is_done(&self) -> bool {
+        self.output.as_ref().is_some_and(|output| output.contains(DONE))
+    }
+
+    pub fn not_run(&self) -> anyhow::Error {
+        let message = format!("the probe did not run: {:.500}", self.cause.trim_start_matches("cloison: "));
+        Failure { status: OWN_FAILURE, message }.into()
+    }
+
+    /// One that did not finish has proved nothing, and is an error.
+    pub fn finished(self) -> Result<String> {
+        if self.is_done() { Ok(self.output.unwrap_or_default()) } else { Err(self.not_run()) }
+    }
+}
+
+fn read_back(file: &File) -> Result<String> {
+    let mut bytes = vec![0; file.metadata()?.len().min(MAX_OUTPUT) as usize];
+    file.read_exact_at(&mut bytes, 0)?;
+    // A sandbox command may give the probe a terminal.
+    Ok(String::from_utf8_lossy(&bytes).replace("\r\n", "\n"))
 }
 
 #[derive(clap::Args)]
@@ -85,15 +139,38 @@ pub fn run(
 }
 
 impl<'a> Stage<'a> {
-    pub fn new(global: &Global, policy: &'a Policy) -> Result<Self> {
+    pub fn new(global: &Global, policy: &'a Policy, sandbox: Vec<String>) -> Result<Self> {
         let signals = Signals::intercept()?;
         // As a subreaper, this process inherits any process that outlives a supervisor, and so can detect it.
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        let (name, mut decoys) = (format!("cloison-verify-{}", token()?), Decoys::default());
-        let workspace = std::env::temp_dir().canonicalize().context("no temporary directory")?.join(&name);
-        decoys.directory(&workspace)?;
+        let name = format!("cloison-verify-{}", token()?);
+        let workspace = Workspace::new(&name)?;
+        if !sandbox.is_empty() {
+            std::fs::copy("/proc/self/exe", workspace.path.join(PROGRAM_FILE))
+                .context("cannot copy the probe")?;
+        }
         let platform = if matches!(global.platform, PlatformName::Ptrace) { "ptrace" } else { "seccomp" };
-        Ok(Self { policy, workspace, secret: token()?, name, platform, signals, _decoys: decoys })
+        Ok(Self { policy, sandbox, workspace, secret: token()?, name, platform, signals })
+    }
+
+    /// Whether the sandbox is cloison's own, under the policy.
+    pub fn is_own(&self) -> bool {
+        self.sandbox.is_empty()
+    }
+
+    /// Whether the sandbox would end a probe at `Extra::timeout`.
+    pub fn has_deadline(&self) -> bool {
+        match self.is_own() {
+            true => self.policy.file.is_none() || self.policy.lifetime().is_some(),
+            false => self.sandbox.iter().any(|word| word.contains(TIMEOUT_MARK)),
+        }
+    }
+
+    /// Makes the workspace anew.
+    pub fn reset(&self) -> Result<Planted> {
+        let planted = self.workspace.reset(self.policy, &self.secret)?;
+        (!self.is_own()).then(|| self.workspace.add(SCRIPT_FILE, SCRIPT)).transpose()?;
+        Ok(planted)
     }
 
     pub fn check_interruption(&self) -> Result<()> {
@@ -114,44 +191,81 @@ impl<'a> Stage<'a> {
         plain.chain(guarded).chain(["CLOISON_DECOY_TOKEN".into()]).collect()
     }
 
-    /// `flags` are those of `Arguments`.
-    pub fn command(
-        &self,
-        flags: &[&str],
-        kind: ProbeKind,
-        task: &str,
-        targets: &[impl AsRef<OsStr>],
-    ) -> Command {
+    fn own_command(&self, Extra { timeout, allowed }: Extra, kind: ProbeKind) -> Command {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("cloison").args(["--platform", self.platform, "verify-stage", "--workspace"]);
-        command.arg(&self.workspace).args(flags);
+        command.arg(&self.workspace.path);
+        command.args(timeout.map(|timeout| format!("--timeout={}ms", timeout.as_millis())));
+        command.args(allowed.map(|address| format!("--allow-host={address}")));
         command.args(self.policy.file.iter().flat_map(|file| ["--policy".as_ref(), file.as_os_str()]));
         match kind {
             ProbeKind::Shell => command.args(["--", "/bin/sh", "-c", SCRIPT, "probe"]),
             ProbeKind::Program => command.args(["--", PROGRAM, "verify-probe"]),
+        };
+        command
+    }
+
+    /// The probe's words are plain, since a sandbox command may join them for a shell.
+    fn users_command(&self, timeout: Option<Duration>, kind: ProbeKind) -> Command {
+        let (path, seconds) =
+            (self.workspace.path.to_string_lossy(), timeout.unwrap_or(PROBE_TIMEOUT).as_secs());
+        let fill =
+            |word: &String| word.replace(TIMEOUT_MARK, &seconds.to_string()).replace(WORKSPACE_MARK, &path);
+        let mut words = self.sandbox.iter().map(fill);
+        let program = PathBuf::from(words.next().unwrap_or_default());
+        // A path is from the user's directory.
+        let absolute = std::path::absolute(&program).ok().filter(|_| program.components().count() > 1);
+        let mut command = Command::new(absolute.unwrap_or(program));
+        command.args(words).current_dir(&self.workspace.path).env("PWD", &self.workspace.path);
+        match kind {
+            ProbeKind::Shell => command.args(["/bin/sh", SCRIPT_FILE]),
+            ProbeKind::Program => command.args([&format!("./{PROGRAM_FILE}"), "verify-probe"]),
+        };
+        command
+    }
+
+    pub fn command(
+        &self,
+        extra: Extra,
+        kind: ProbeKind,
+        task: &str,
+        targets: &[impl AsRef<OsStr>],
+    ) -> Command {
+        let mut command = if self.is_own() {
+            self.own_command(extra, kind)
+        } else {
+            self.users_command(extra.timeout, kind)
         };
         command.arg(task).args(targets).stdin(Stdio::null());
         command.envs(self.secret_variables().into_iter().map(|name| (name, &self.secret)));
         command
     }
 
-    /// Runs a probe. One that did not finish has proved nothing, and is an error.
+    /// Returns when the command exits. The output goes to files, which what outlives it cannot hold open to any effect.
     pub fn run(&self, mut command: Command) -> Result<ProbeOutcome> {
-        let outcome = command.output().context("cannot run cloison again")?;
+        let (output, errors, started) = (tempfile::tempfile()?, tempfile::tempfile()?, Instant::now());
+        let child = command.stdout(output.try_clone()?).stderr(errors.try_clone()?).spawn();
+        let mut child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let status = loop {
+            if let Some(status) = child.try_wait()? {
+                break status;
+            } else if started.elapsed() > 2 * PROBE_TIMEOUT {
+                child.kill()?;
+            }
+            // The times of starts are measured by this loop.
+            std::thread::sleep((started.elapsed() / 100).max(Duration::from_micros(100)));
+        };
         self.check_interruption()?;
-        let output = String::from_utf8_lossy(&outcome.stdout).into_owned();
-        let is_timed_out = outcome.status.code() == Some(TIMED_OUT.into());
-        let is_meant_to_wait = command.get_args().any(|argument| argument == "--timeout");
-        if !(output.contains(DONE) || is_timed_out && is_meant_to_wait) {
-            let errors = String::from_utf8_lossy(&outcome.stderr);
-            let cause = errors.lines().last().map_or(outcome.status.to_string(), String::from);
-            let message = format!("the probe did not run: {}", cause.trim_start_matches("cloison: "));
-            bail!(Failure { status: OWN_FAILURE, message });
+        let output = read_back(&output)?.split_once(&format!("{BEGUN}\n")).map(|(_, rest)| rest.to_owned());
+        if let Some(program) = output.as_ref().and_then(|output| output.strip_prefix(LACKS)) {
+            bail!(Lacks(program.trim().into()));
         }
-        Ok(ProbeOutcome { is_timed_out, output })
+        let cause = read_back(&errors)?.lines().last().map_or(status.to_string(), String::from);
+        Ok(ProbeOutcome { is_timed_out: status.code() == Some(TIMED_OUT.into()), output, cause })
     }
 
-    pub fn probe(&self, kind: ProbeKind, task: &str, targets: &[impl AsRef<OsStr>]) -> Result<ProbeOutcome> {
-        self.run(self.command(&[], kind, task, targets))
+    /// The output of a probe that has finished.
+    pub fn probe(&self, kind: ProbeKind, task: &str, targets: &[impl AsRef<OsStr>]) -> Result<String> {
+        self.run(self.command(Extra::default(), kind, task, targets))?.finished()
     }
 }
