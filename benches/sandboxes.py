@@ -80,10 +80,9 @@ def prepare(scratch: Path, image: Path) -> None:
     run("ip", "link", "set", "lo", "up")
     for private in ["/run", "/dev/shm"]:
         run("mount", "-t", "tmpfs", "tmpfs", private)
-    # dockerd writes to the first, and would raise the host's limits in the second.
+    # dockerd writes to it.
     run("cp", "-a", "/etc", scratch)
     run("mount", "--bind", scratch / "etc", "/etc")
-    run("mount", "--bind", "-o", "ro", "/proc/sys/kernel/keys", "/proc/sys/kernel/keys")
     for directory in ["home/.ssh", "tmp"]:
         (scratch / directory).mkdir(parents=True)
     os.environ.update(HOME=str(scratch / "home"), TMPDIR=str(scratch / "tmp"))
@@ -96,9 +95,11 @@ def prepare(scratch: Path, image: Path) -> None:
                        "allowWrite": ["."], "denyWrite": ["ci"]}}))
     (scratch / "daemon.json").write_text(json.dumps({
         "data-root": str(scratch / "docker"), "bridge": "none", "iptables": False, "cgroup-parent": f"/{scratch.name}",
-        "runtimes": {"runsc": {"path": shutil.which("runsc")}}}))
+        "runtimes": {"runsc": {"path": shutil.which("runsc"), "runtimeArgs": ["--network=none"]}}}))
+    # It would raise the host's limits on keys.
+    script = 'mount --bind -o ro /proc/sys/kernel/keys /proc/sys/kernel/keys && exec dockerd --config-file "$0"'
     with (scratch / "dockerd.log").open("w") as log:
-        daemon = subprocess.Popen(["dockerd", "--config-file", scratch / "daemon.json"], stdout=log, stderr=log)
+        daemon = subprocess.Popen(["unshare", "--mount", "sh", "-c", script, scratch / "daemon.json"], stdout=log, stderr=log)
     while subprocess.run(["docker", "version"], capture_output=True, check=False).returncode:
         if daemon.poll() is not None:
             sys.exit((scratch / "dockerd.log").read_text())
@@ -143,7 +144,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="sandboxes", dir="/var/tmp") as name:
         image = arguments.image or Path(name, "debian.tar")
         if not arguments.image:
-            run("mmdebstrap", "--quiet", "--variant=essential", "bookworm", image, "/etc/apt/sources.list.d/debian.sources")
+            mirrors = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Codename: bookworm", "Origin: Debian")
+            run("mmdebstrap", "--quiet", "--variant=essential", "bookworm", image, *mirrors.split()[:1])
         outcome = subprocess.run(
             ["unshare", "--net", "--ipc", "--uts", "--pid", "--mount-proc", "--kill-child", "env", "-i", f"PATH={os.environ['PATH']}",
              "sh", "-c", '"$@"; exit', "sh", sys.executable, __file__, "--inside", name, "--image", image.resolve()], check=False)

@@ -150,11 +150,14 @@ def service(tmp_path_factory):
         yield kubectl("get", "service", "cloison", "-o", "jsonpath={.spec.clusterIP}")
     finally:
         print((scratch / "log").read_text()[-2000:], flush=True)
-        subprocess.run("kubectl -n sandboxes describe pods | tail -n 20; kubectl -n sandboxes logs -l app.kubernetes.io/name=cloison --tail 30;"
-                       "kubectl delete namespace sandboxes --timeout 60s", shell=True, check=False)
+        subprocess.run("kubectl -n sandboxes describe pods | tail -n 20; kubectl -n sandboxes logs -l app.kubernetes.io/name=cloison --tail 30",
+                       shell=True, check=False)
+        # The pods stop while the registry is there.
+        stopped = subprocess.run("kubectl -n sandboxes delete deployment cloison --cascade=foreground --timeout=60s".split(), check=False)
         for daemon in daemons:
             daemon.kill()
             daemon.wait()
+        assert stopped.returncode == 0
 
 
 def test_a_paused_sandbox_and_a_snapshot_outlive_a_pod_that_is_killed(service):
