@@ -76,9 +76,8 @@ impl DefaultCgroup {
     }
 
     fn adopt(pid: Pid, name: &str, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
-        let (controllers, pid) =
-            (super::read(&hierarchies[0].origin.join("cgroup.controllers")), pid.as_raw_pid());
-        ensure!(controllers.split(' ').any(|name| name == "memory"), "our cgroup has no memory controller");
+        let pid = pid.as_raw_pid();
+        ensure!(super::is_offered(&hierarchies[0], "memory"), "our cgroup has no memory controller");
         if systemd::must_ask_for_nearby(&hierarchies) {
             ensure!(systemd::shares_pid_namespace(), "systemd is not in our PID namespace");
             let (scope, settings) =

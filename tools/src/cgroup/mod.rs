@@ -133,10 +133,8 @@ impl Cgroup {
     /// Whether a cgroup that is `Nearby` is likely to have a controller, such as `memory`.
     pub fn can_have(controller: &str) -> bool {
         let hierarchies = layout::discover().unwrap_or_default();
-        let has_it = |it: &&Hierarchy| match it.is_unified() {
-            true => read(&it.origin.join("cgroup.controllers")).split(' ').any(|name| name == controller),
-            false => it.has(controller),
-        };
+        let has_it =
+            |it: &&Hierarchy| if it.is_unified() { is_offered(it, controller) } else { it.has(controller) };
         let can_ask = systemd::must_ask_for_nearby(&hierarchies);
         let can_make = |parent: &Path| layout::is_writable(parent) && !layout::has_processes(parent);
         hierarchies.iter().filter(has_it).any(|it| can_ask || can_make(it.nearest_parent()))
@@ -300,6 +298,18 @@ impl Cgroup {
         }
         Ok(())
     }
+}
+
+/// Whether a cgroup of version 2 beside the caller's can be given a controller. The caller's own may lack it, since a
+/// controller is passed down only when something needs it.
+fn is_offered(hierarchy: &Hierarchy, controller: &str) -> bool {
+    let Hierarchy { mount, origin, .. } = hierarchy;
+    let uid = rustix::process::geteuid().as_raw();
+    let manager = mount.join(format!("user.slice/user-{uid}.slice/user@{uid}.service"));
+    let manager = systemd::must_ask_for_nearby(std::slice::from_ref(hierarchy)).then_some(manager.as_path());
+    let writable = origin.ancestors().take_while(|it| it.starts_with(mount) && layout::is_writable(it));
+    let lists_it = |it: &Path| read(&it.join("cgroup.controllers")).split(' ').any(|name| name == controller);
+    writable.chain(manager).chain([origin.as_path()]).any(lists_it)
 }
 
 fn advice_for_unwritable(hierarchy: &Hierarchy) -> &'static str {
