@@ -21,6 +21,10 @@ impl Fixture {
     }
 
     fn with_rules(public: bool, rules: &[(Effect, &str)]) -> Self {
+        Self::with_export(public, rules, |_| {})
+    }
+
+    fn with_export(public: bool, rules: &[(Effect, &str)], adjust: fn(&mut Export)) -> Self {
         std::env::set_current_dir("/proc/self/fd").unwrap();
         let directory = tempfile::tempdir().unwrap();
         let root = directory.path().join("export");
@@ -37,7 +41,9 @@ impl Fixture {
         symlink("../decoy", root.join("link")).unwrap();
         rustix::fs::mkfifoat(rustix::fs::CWD, root.join("fifo"), 0o666.into()).unwrap();
 
-        let export = Export::new(File::open(&root).unwrap().into(), root.clone(), public, Owners::Unchanged);
+        let mut export =
+            Export::new(File::open(&root).unwrap().into(), root.clone(), public, Owners::Unchanged);
+        adjust(&mut export);
         let rule = |&(effect, name): &(Effect, &str)| PathRule {
             effect,
             pattern: Pattern::exactly(&root.join(name)),
@@ -150,4 +156,25 @@ fn the_sentry_cannot_read_a_hidden_name_from_the_events() {
     rustix::io::read(gofer.client.changes().unwrap(), &mut events).unwrap();
     let events = String::from_utf8_lossy(&events);
     assert!(events.contains("shown") && !events.contains("hidden"));
+}
+
+#[test]
+fn an_ordinary_export_has_no_host_sockets() {
+    let gofer = Fixture::new(false);
+    let decoy = std::os::unix::net::UnixListener::bind(gofer.root.join("socket")).unwrap();
+    decoy.set_nonblocking(true).unwrap();
+    assert_eq!(gofer.ask("socket", Operation::Connect(Peer { uid: 0, gid: 0 })).err(), Some(ECONNREFUSED));
+    assert!(decoy.accept().is_err());
+    let access = Access { mode: 0o777, uid: 0, gid: 0 };
+    let bind = Operation::Create { name: b"new".into(), file: NewFile::BoundSocket, access };
+    assert_eq!(gofer.ask("", bind).err(), Some(EPERM));
+}
+
+#[test]
+fn a_read_only_slave_is_not_changed_on_a_writable_mount() {
+    let gofer = Fixture::with_export(false, &[], |export| export.is_slave = true);
+    assert_eq!(gofer.ask("open", Operation::Open { write: true }).err(), Some(EROFS));
+    let change = Change { mode: Some(0o777), ..Change::default() };
+    assert_eq!(gofer.ask("open", Operation::Change(change)).err(), Some(EROFS));
+    assert_eq!(gofer.read("open").as_deref(), Ok("open"));
 }
