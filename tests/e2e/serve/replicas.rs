@@ -2,7 +2,7 @@
 
 use super::envd::bash;
 use super::lifetime::{CHECK, WORK};
-use super::templates::{finish, read, request, step};
+use super::templates::{finish, read, request, status, step};
 use super::*;
 use crate::images::mock::{self, Registry};
 use base64::Engine;
@@ -39,6 +39,11 @@ impl<'a> Cluster<'a> {
         ]);
         command.args(PEERS.map(|peer| format!("--peer={peer}")));
         command
+    }
+
+    fn give_image(&self, disk: &str) {
+        let mut tag = self.scene.cloison(&["image", "tag", "oci:../image", "test"]);
+        run(tag.env("HOME", self.scene.outside.join(disk))).output();
     }
 
     fn state(&self, disk: &str) -> std::path::PathBuf {
@@ -217,8 +222,7 @@ fn a_paused_sandbox_outlives_its_replica_and_a_killed_one_does_not_come_back() {
         replacement.crash();
         // This one has no room, so the survivor takes them.
         let replacement = cluster.start(0, "full", &["--max-sandboxes=1"]);
-        let pull = format!("HOME={}/full cloison image tag oci:../image test", scene.outside.display());
-        scene.host_shell(&pull).output();
+        cluster.give_image("full");
         replacement.create(json!({"templateID": "test"}));
         replacement.post(&resumed, "/connect", json!({})).expect(201);
         [&resumed, &timed].iter().for_each(|sandbox| assert_intact(&replacement, sandbox));
@@ -286,8 +290,7 @@ fn a_replica_that_is_told_to_stop_hands_its_sandboxes_over() {
 fn templates_are_the_same_on_every_replica() {
     replica_test(|scene| {
         let cluster = Cluster::new(scene, []);
-        let pull = format!("HOME={}/other cloison image tag oci:../image test", scene.outside.display());
-        scene.host_shell(&pull).output();
+        cluster.give_image("other");
         let [first, second] = cluster.start_both(&[]);
         let build = |text: &str| {
             let path = request(&first, "app");
@@ -324,6 +327,22 @@ fn templates_are_the_same_on_every_replica() {
         empty.call("DELETE", "/templates/app", Value::Null).expect(204);
         second.call("POST", "/v2/sandboxes", json!({"templateID": "app"})).expect(404);
         assert_eq!(cluster.tags(""), 0);
+    })
+}
+
+#[test]
+fn a_build_fails_with_its_replica() {
+    replica_test(|scene| {
+        let cluster = Cluster::new(scene, []);
+        cluster.give_image("other");
+        let servers = cluster.start_both(&[]);
+        let build = request(&servers[0], "slow");
+        let recipe = json!({"fromImage": "test", "steps": [step("RUN", &["sleep 1000"])]});
+        servers[1].call("POST", &format!("/v2{build}"), recipe).expect(202);
+        servers.iter().for_each(|server| assert_eq!(status(server, &build)["status"], "building"));
+        servers.into_iter().for_each(Server::crash);
+        let servers = [cluster.start(0, "empty", &[]), cluster.start(1, "bare", &[])];
+        assert_eq!(status(&servers[0], &build)["reason"]["message"], "the server stopped during the build");
     })
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Every change blocks, under the sandbox's `Turn`, and so runs to its end even if the client goes away. A crash between any
 //! two steps leaves what `recover` can read: a sandbox runs if its supervisor does, is paused if its snapshot exists, and
-//! otherwise has ended.
+//! otherwise has ended. `publishing` has what a replica adds to that.
 
 mod publishing;
 
@@ -432,8 +432,10 @@ impl Turn<'_> {
         };
         let saved = save().map_err(Error::from).and_then(|()| self.upload());
         let layers = saved.map_err(|error| {
-            // The first error is the one to report.
-            let _ = [self.remove_snapshot(), self.run_on(&sandbox.client)];
+            // If it has ended meanwhile, the snapshot is all that is left. The first error is the one to report.
+            if !supervisors::has_ended(&sandbox.client, Duration::ZERO) {
+                let _ = [self.remove_snapshot(), self.run_on(&sandbox.client)];
+            }
             Error::new(error.status, format!("cannot pause the sandbox: {error}"))
         })?;
         self.supervisors.kill(&sandbox.id)?;
