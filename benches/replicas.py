@@ -20,7 +20,7 @@ from typing import Any
 
 REGISTRY = "127.0.0.1:5000"
 KEY = f"e2b_{secrets.token_hex(32)}"
-PAUSED = 300
+PAUSED = 200
 
 
 def run(*words: str | Path, env: dict[str, str] | None = None) -> str:
@@ -88,7 +88,7 @@ def measure(scratch: Path, first: Replica, second: Replica) -> None:
 
     def report(name: str, costs: list[tuple[float, int, int]]) -> None:
         milliseconds, count, size = (statistics.median(column) for column in zip(*costs))
-        print(f"{name:52}{milliseconds:9.2f} ms {count:4.0f} requests to the registry {size / 1024:9.0f} KiB stored", flush=True)
+        print(f"{name:58}{milliseconds:9.2f} ms {count:4.0f} requests to the registry {size / 1024:9.0f} KiB stored", flush=True)
 
     sandbox = first.create()
     for name, replica in [("a request to the owner", first), ("a request to another replica", second)]:
@@ -96,7 +96,7 @@ def measure(scratch: Path, first: Replica, second: Replica) -> None:
     first.call("DELETE", sandbox)
     for megabytes in [0, 64]:
         costs: dict[str, list[tuple[float, int, int]]] = {}
-        for _ in range(5):
+        for _ in range(3):
             sandbox = first.create()
             script = f"head -c {megabytes << 20} /dev/urandom >/tmp/data; sleep 1000 >/dev/null 2>&1 &"
             run(*first.cloison, "exec", Path(sandbox).name, "sh", "-c", script)

@@ -10,7 +10,6 @@ use crate::image::{self, Artifact, Artifacts, Descriptor, Digest, Image, Pull};
 use crate::policy::values::Name;
 use crate::snapshot;
 use anyhow::{Context, ensure};
-use flate2::{Compression, read::MultiGzDecoder, write::GzEncoder};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,7 +18,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 const VERSION: u32 = 1;
-const SNAPSHOT: &str = "application/vnd.cloison.snapshot.v1+gzip";
+const SNAPSHOT: &str = "application/vnd.cloison.snapshot.v1+zstd";
+/// The sandbox is frozen meanwhile, and a replica that is stopping has little time.
+const COMPRESSION_LEVEL: i32 = 1;
 const LOCKS: usize = 64;
 
 #[derive(Clone, Copy)]
@@ -175,9 +176,9 @@ impl Registry {
             if let Some(name) = snapshot {
                 let snapshot = snapshot::Store::open()?.get(name)?;
                 layers.push(self.artifacts.add_stream(&store, SNAPSHOT, |output| {
-                    let mut encoder = GzEncoder::new(output, Compression::fast());
+                    let mut encoder = zstd::Encoder::new(output, COMPRESSION_LEVEL)?;
                     snapshot.export(&mut encoder)?;
-                    Ok(encoder.try_finish()?)
+                    Ok(encoder.do_finish()?)
                 })?);
             }
             Ok(layers)
@@ -193,7 +194,7 @@ impl Registry {
                 let layer = artifact.layer(SNAPSHOT).context("the artifact has no snapshot")?;
                 let store = snapshot::Store::open()?;
                 self.artifacts
-                    .read_stream(layer, |blob| store.import(MultiGzDecoder::new(blob), name, true))?;
+                    .read_stream(layer, |blob| store.import(zstd::Decoder::new(blob)?, name, true))?;
             }
             Ok(image)
         };
