@@ -187,7 +187,7 @@ fn a_full_replica_passes_creates_and_resumes_on() {
         assert_eq!(listed(&second, "order=asc&limit=1"), all);
         all.reverse();
         assert_eq!(listed(&first, "limit=3"), all);
-        assert_eq!(listed(&second, "state=paused"), [source.id.clone()]);
+        assert_eq!(listed(&second, "state=paused"), [source.id.as_str()]);
 
         first.post(&source, "/connect", json!({})).expect(201);
         assert!(cluster.running("other").contains(&source.id));
@@ -255,7 +255,7 @@ fn of_two_replicas_that_have_a_paused_sandbox_one_resumes_it() {
         });
         statuses.sort_by_key(|status| *status != 201);
         assert!(matches!(statuses, [201, 200 | 503]), "{statuses:?}");
-        assert_eq!([cluster.running("home"), cluster.running("other")].concat(), [sandbox.id.clone()]);
+        assert_eq!([cluster.running("home"), cluster.running("other")].concat(), [sandbox.id.as_str()]);
         [&first, &second].iter().for_each(|server| assert_intact(server, &sandbox));
     })
 }
