@@ -74,7 +74,8 @@ pub fn explain_death(death: Death, backend: Backend) -> String {
         }
         // The default filters of Docker and Podman give these errors for `ADDR_NO_RANDOMIZE`.
         (Death::Exited(libc::EPERM | libc::ENOSYS), Backend::Seccomp) => {
-            "a seccomp filter forbids personality: allow it, or use `--security-opt seccomp=unconfined`".into()
+            "a seccomp filter forbids personality: allow it, or use `--security-opt seccomp=unconfined`"
+                .into()
         }
         (Death::Exited(libc::EPERM | libc::ENOSYS), Backend::Ptrace) => {
             "this host forbids ptrace or personality".into()
