@@ -139,6 +139,12 @@ pub fn serve_in_child(serve: fn(std::os::fd::OwnedFd)) -> Result<std::os::fd::Ow
     }
 }
 
+/// Gives the heap's free pages back to the host. Children would otherwise keep them too, for as long as they live.
+pub fn trim_heap() {
+    // SAFETY: it has no precondition.
+    unsafe { libc::malloc_trim(0) };
+}
+
 /// Ends the process at once, with no destructor or exit handler run.
 pub fn exit(status: u8) -> ! {
     // SAFETY: `_exit` has no precondition.

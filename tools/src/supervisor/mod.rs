@@ -163,6 +163,7 @@ impl Sandbox {
                 )
             })
         };
+        jail::process::trim_heap();
         let mut sentry;
         match defaults.as_ref().filter(|_| cgroup.is_none()) {
             Some(defaults) => {
