@@ -13,7 +13,9 @@ pub mod errno;
 mod types;
 
 pub mod capability;
+pub mod landlock;
 pub mod memory;
+pub mod mount;
 pub mod netlink;
 pub mod poll;
 pub mod signal;

@@ -59,3 +59,26 @@ impl Protection {
     /// The bits that describe access.
     pub const ACCESS: Self = Self::READ_WRITE.union(Self::EXEC);
 }
+
+/// The request of ioctl(2) on /proc/PID/maps.
+pub const PROCMAP_QUERY: u32 = 0xc068_6611;
+
+crate::wire_structs! {
+    /// `struct procmap_query`
+    pub struct ProcmapQuery {
+        pub size: u64,
+        pub flags: u64,
+        pub address: u64,
+        pub start: u64,
+        pub end: u64,
+        pub vma_flags: u64,
+        pub page_size: u64,
+        pub offset: u64,
+        pub inode: u64,
+        pub device: [u32; 2],
+        pub name_size: u32,
+        pub build_id_size: u32,
+        pub name: u64,
+        pub build_id: u64,
+    }
+}

@@ -227,3 +227,10 @@ TEST(large_appends_are_not_torn) {
     CHECK(!memcmp(record, record + 1, SIZE - 1));
   }
 }
+
+TEST(an_open_file_knows_whether_it_was_created) {
+  enum { CREATED_QUERY = 1028 };
+  int is_new = fcntl(OK(open("file", O_CREAT | O_RDONLY, 0644)), CREATED_QUERY);
+  if (is_new < 0) SKIP("this kernel has no F_CREATED_QUERY");
+  CHECK(is_new == 1 && fcntl(OK(open("file", O_CREAT | O_RDONLY, 0644)), CREATED_QUERY) == 0);
+}

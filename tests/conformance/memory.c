@@ -137,3 +137,36 @@ TEST(a_reader_of_the_map_is_not_attached_to_a_segment) {
   OK(munmap(segment + 4096, 4096)), OK(shmctl(id, IPC_STAT, &status));
   EQUAL(status.shm_nattch, 2);
 }
+
+TEST(a_sealed_mapping_cannot_be_changed) {
+  enum { MSEAL = 462 };
+  char *pages = OK(mmap(0, 4 * PAGE, READ_WRITE, ANONYMOUS, -1, 0)), *sealed = pages + PAGE;
+  *sealed = 1, OK(mprotect(sealed, PAGE, PROT_READ)), OK(munmap(pages + 3 * PAGE, PAGE));
+  if (syscall(MSEAL, sealed, 0, 0)) SKIP("this kernel has no mseal");
+  FAILS(syscall(MSEAL, sealed + 1, PAGE, 0), EINVAL);
+  FAILS(syscall(MSEAL, sealed, PAGE, 1), EINVAL);
+  FAILS(syscall(MSEAL, pages, 4 * PAGE, 0), ENOMEM);
+  OK(syscall(MSEAL, sealed, 2 * PAGE, 0));
+  FAILS(munmap(pages, 2 * PAGE), EPERM);
+  FAILS(mprotect(sealed, PAGE, READ_WRITE), EPERM);
+  FAILS(mmap(sealed, PAGE, READ_WRITE, ANONYMOUS | MAP_FIXED, -1, 0), EPERM);
+  FAILS(mremap(sealed, PAGE, 2 * PAGE, MREMAP_MAYMOVE), EPERM);
+  FAILS(mremap(pages, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, sealed), EPERM);
+  FAILS(madvise(sealed, PAGE, MADV_DONTNEED), EPERM);
+  EQUAL(reap(CHILD(FAILS(munmap(sealed, PAGE), EPERM))), 0);
+  OK(madvise(sealed + PAGE, PAGE, MADV_DONTNEED)), OK(munmap(pages, PAGE));
+  EQUAL(*sealed, 1);
+}
+
+TEST(the_pages_of_a_file_in_memory_are_cached) {
+  enum { CACHESTAT = 451 };
+  uint64_t counts[5];
+  int fd = OK(memfd_create("", 0));
+  OK(pwrite(fd, "ab", 2, PAGE - 1)), OK(pwrite(fd, "c", 1, 100 * PAGE));
+  if (syscall(CACHESTAT, fd, (uint64_t[]){0, 0}, counts, 0) && errno == ENOSYS) SKIP("this kernel has no cachestat");
+  EQUAL(counts[0], 3);
+  OK(syscall(CACHESTAT, fd, (uint64_t[]){PAGE + 1, 1}, counts, 0));
+  EQUAL(counts[0], 1);
+  FAILS(syscall(CACHESTAT, fd, (uint64_t[]){0, 0}, counts, 1), EINVAL);
+  FAILS(syscall(CACHESTAT, 999, (uint64_t[]){0, 0}, counts, 0), EBADF);
+}

@@ -73,3 +73,19 @@ TEST(the_configuration_can_be_unpacked) {
   if (access("/proc/config.gz", R_OK)) SKIP("this kernel does not keep its configuration");
   EQUAL(system("gzip -t /proc/config.gz && gzip -dc /proc/config.gz | grep -x CONFIG_FUTEX=y >found"), 0);
 }
+
+TEST(the_map_answers_queries) {
+  enum { WRITABLE = 2, OR_NEXT = 16, QUERY = 0xc0686611 };
+  struct query { uint64_t size, flags, address, start, end, rights, page, offset, inode, device, name_size, name, build_id; } found;
+  char name[PAGE], *pages = OK(mmap(0, 3 * PAGE, PROT_READ, MAP_SHARED, file_with("file", ""), 0));
+  int maps = OK(open("/proc/self/maps", O_RDONLY));
+  OK(munmap(pages, PAGE));
+  found = (struct query){sizeof found, OR_NEXT, (long)pages, .name_size = sizeof name, .name = (long)name};
+  if (ioctl(maps, QUERY, &found) && errno == ENOTTY) SKIP("this kernel has no PROCMAP_QUERY");
+  CHECK(found.start == (long)pages + PAGE && found.end == found.start + 2 * PAGE && found.offset == PAGE && found.rights == 9);
+  CHECK(found.name_size == strlen(name) + 1 && !strcmp(strrchr(name, '/'), "/file"));
+  found.name_size = 2;
+  FAILS(ioctl(maps, QUERY, &found), ENAMETOOLONG);
+  FAILS(ioctl(maps, QUERY, &(struct query){sizeof found, WRITABLE, found.start}), ENOENT);
+  FAILS(ioctl(maps, QUERY, &(struct query){sizeof found, 0, found.start - 1}), ENOENT);
+}

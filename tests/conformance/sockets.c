@@ -1,4 +1,6 @@
 #include "check.h"
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <arpa/inet.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -77,4 +79,14 @@ TEST(sys_describes_the_loopback) {
   CHECK(!strcmp(text_of("/sys/class/net/lo/address"), "00:00:00:00:00:00\n"));
   CHECK(!strcmp(text_of("/sys/class/net/lo/flags"), "0x9\n") && !strcmp(text_of("/sys/class/net/lo/type"), "772\n"));
   FAILS(access("/sys/class/net/absent", F_OK), ENOENT);
+}
+
+TEST(the_segment_size_that_is_read_can_be_set) {
+  struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  int listener = OK(socket(AF_INET, SOCK_STREAM, 0)), client = OK(socket(AF_INET, SOCK_STREAM, 0)), segment;
+  OK(bind(listener, (void *)&address, size)), OK(listen(listener, 1)), OK(getsockname(listener, (void *)&address, &size));
+  OK(connect(client, (void *)&address, size));
+  OK(getsockopt(client, IPPROTO_TCP, TCP_MAXSEG, &segment, &(socklen_t){sizeof segment}));
+  OK(setsockopt(client, IPPROTO_TCP, TCP_MAXSEG, &segment, sizeof segment));
 }

@@ -77,3 +77,19 @@ TEST(a_pinned_thread_finds_itself_on_its_core) {
     EQUAL(sched_getcpu(), core);
   }
 }
+
+TEST(a_futex_is_awaited_requeued_and_woken_by_separate_calls) {
+  enum { WAKE = 454, WAIT = 455, REQUEUE = 456, U32 = 2 };
+  int *words = OK(mmap(0, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  if (syscall(WAKE, words, 1L, 1, U32)) SKIP("this kernel has no futex_wake");
+  FAILS(syscall(WAIT, words, 1L, 1L, U32, NULL, 0), EAGAIN);
+  FAILS(syscall(WAIT, words, 0L, 1L, U32, &(struct timespec){0, 1}, CLOCK_MONOTONIC), ETIMEDOUT);
+  FAILS(syscall(WAIT, words, 0L, 0L, U32, NULL, 0), EINVAL);
+  FAILS(syscall(WAKE, words, 1L << 32, 1, U32), EINVAL);
+  FAILS(syscall(WAKE, words, 1L, 1, 0), EINVAL);
+  pid_t child = CHILD(OK(syscall(WAIT, words, 0L, 2L, U32, NULL, 0)));
+  uint64_t pair[] = {0, (long)words, U32, 0, (long)(words + 1), U32};
+  while (!OK(syscall(REQUEUE, pair, 0, 0, 1))) usleep(1000);
+  CHECK(syscall(WAKE, words + 1, 1L, 1, U32) == 0 && syscall(WAKE, words + 1, 2L, 0, U32) == 0);
+  CHECK(syscall(WAKE, words + 1, 2L, 1, U32) == 1 && reap(child) == 0);
+}

@@ -2,7 +2,7 @@
 
 use super::id_map::{Extent, IdMap, MAX_EXTENTS};
 use super::ns_common::COST;
-use super::{Credentials, Ids, MAX_DEPTH, NamespaceKind, NsCommon, UserNamespace};
+use super::{Credentials, Ids, MAX_DEPTH, NamespaceKind, NsCommon, Security, UserNamespace};
 use crate::base::{Budget, Charge};
 use crate::checkpoint::*;
 use abi::capability::Caps;
@@ -15,6 +15,16 @@ const MAX_GROUPS: usize = 65_536;
 /// The `Loader`'s context has the kernel's budget as an `Arc<Budget>`, and this.
 #[derive(Clone)]
 pub struct InitialUserNamespace(pub Arc<UserNamespace>);
+
+/// For the `Loader`'s context: restores what `Security::save` saved.
+#[derive(Clone, Copy)]
+pub struct RestoreSecurity(pub fn(Ref, &mut Loader) -> Result<Arc<dyn Security>>);
+
+impl RestoreSecurity {
+    pub fn optional(number: Option<Ref>, loader: &mut Loader) -> Result<Option<Arc<dyn Security>>> {
+        number.map(|number| loader.context.get::<Self>().0(number, loader)).transpose()
+    }
+}
 
 fn charge(loader: &Loader) -> Result<Charge> {
     loader.context.get::<Arc<Budget>>().charge(COST).ok_or_else(out_of_memory)
@@ -126,6 +136,8 @@ pub struct CredentialsRecord {
     ambient: u64,
     securebits: u32,
     no_new_privs: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    landlock_domain: Option<Ref>,
 }
 
 impl Save for Credentials {
@@ -147,6 +159,7 @@ impl Save for Credentials {
             ambient: self.ambient.bits(),
             securebits: self.secure_bits,
             no_new_privs: self.no_new_privileges,
+            landlock_domain: self.security.clone().map(|it| it.save(saver)),
         })
     }
 
@@ -170,6 +183,7 @@ impl Save for Credentials {
             ambient: Caps::from_bits_truncate(record.ambient),
             secure_bits: record.securebits,
             no_new_privileges: record.no_new_privs,
+            security: RestoreSecurity::optional(record.landlock_domain, loader)?,
         }))
     }
 }

@@ -1,6 +1,7 @@
 //! A task's credentials, like Linux's `struct cred`. They are immutable: a task replaces its own with a changed copy.
 
 use super::UserNamespace;
+use crate::checkpoint::{Ref, Saver};
 use abi::{
     Gid, Uid,
     capability::{Caps, FileCaps},
@@ -35,6 +36,13 @@ pub struct Credentials {
     pub ambient: Caps,
     pub secure_bits: u32,
     pub no_new_privileges: bool,
+    pub security: Option<Arc<dyn Security>>,
+}
+
+/// A Landlock domain, which only a higher layer can name.
+pub trait Security: std::any::Any + Send + Sync {
+    /// For `RestoreSecurity`.
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref;
 }
 
 impl Credentials {
@@ -107,6 +115,7 @@ impl Credentials {
             ambient: Caps::empty(),
             secure_bits: 0,
             no_new_privileges: false,
+            security: None,
         }
     }
 

@@ -9,8 +9,8 @@ mod id_map;
 mod ns_common;
 mod user_namespace;
 
-pub use checkpoint::{InitialUserNamespace, NsRecord};
-pub use credentials::{Credentials, FilePrivileges, Ids, secure};
+pub use checkpoint::{InitialUserNamespace, NsRecord, RestoreSecurity};
+pub use credentials::{Credentials, FilePrivileges, Ids, Security, secure};
 pub use id_map::{IdKind, NOBODY};
 pub use ns_common::{MAX_DEPTH, NamespaceKind, NsCommon, SimpleNamespace};
 pub use user_namespace::UserNamespace;

@@ -27,6 +27,25 @@ pub trait UserCopy: Caller {
         if pointer.is_null() { Ok(None) } else { self.read(pointer).map(Some) }
     }
 
+    /// Reads a structure that has grown with Linux's releases. The guest's has `size` bytes, and the first had `least`.
+    fn read_extensible<T: FromBytes + IntoBytes>(
+        &self,
+        pointer: UserPtr<T>,
+        size: usize,
+        least: usize,
+    ) -> SysResult<T> {
+        if size as u64 > abi::memory::PAGE_SIZE {
+            return err(E2BIG);
+        }
+        if size < least {
+            return err(EINVAL);
+        }
+        let mut bytes = self.read_array(pointer.addr().cast::<u8>(), size)?;
+        bytes.resize(size.max(size_of::<T>()), 0);
+        let (value, unknown) = T::read_from_prefix(&bytes).or_errno(EINVAL)?;
+        if unknown.iter().all(|byte| *byte == 0) { Ok(value) } else { err(E2BIG) }
+    }
+
     /// The caller must have bounded `count`.
     fn read_array<T: FromBytes + IntoBytes>(&self, first: UserPtr<T>, count: usize) -> SysResult<Vec<T>> {
         let mut values = T::new_vec_zeroed(count).or_errno(ENOMEM)?;

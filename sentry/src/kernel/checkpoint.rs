@@ -72,6 +72,7 @@ impl Kernel {
         context.insert(self);
         context.insert(self.platform);
         context.insert(RestoreSignalTarget(restore_signal_target));
+        context.insert(crate::auth::RestoreSecurity(crate::vfs::landlock::restore_domain));
         context.insert(self.vfs);
         context.insert(self.sockets);
         context.insert(&self.host_files);

@@ -31,7 +31,7 @@ use platform::{Platform, runtime::Instant};
 use std::sync::OnceLock;
 
 /// The Linux that guests are told they run on.
-pub const RELEASE: &str = "6.1.0-cloison";
+pub const RELEASE: &str = "6.12.0-cloison";
 pub const VERSION: &str = concat!("#1 SMP cloison ", env!("CARGO_PKG_VERSION"));
 
 /// All the state of one sandbox.

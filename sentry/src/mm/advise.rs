@@ -55,6 +55,23 @@ fn accepts(vma: &Vma, advice: u32) -> bool {
     }
 }
 
+/// A seal must keep what cannot be written from being zeroed.
+fn breaks_seal(vma: &Vma, advice: u32) -> bool {
+    let discards = matches!(
+        advice,
+        raw::MADV_DONTNEED
+            | raw::MADV_DONTNEED_LOCKED
+            | raw::MADV_FREE
+            | raw::MADV_REMOVE
+            | raw::MADV_DONTFORK
+            | raw::MADV_WIPEONFORK
+    );
+    discards
+        && vma.vm_flags.contains(VmFlags::SEALED)
+        && vma.file.is_none()
+        && !vma.protection.contains(abi::memory::Protection::WRITE)
+}
+
 /// For the limit. The stack is mapped whole in advance, where Linux would have mapped only what is used.
 fn counts_as(vma: &Vma, locked: bool) -> bool {
     vma.vm_flags.contains(VmFlags::LOCKED) == locked
@@ -79,6 +96,9 @@ impl MemoryManager {
         let effect = effect_of(advice)?;
         let _changing = self.changing.lock().await;
         let vmas = self.vmas_within(range.clone());
+        if vmas.iter().any(|(_, vma)| breaks_seal(vma, advice)) {
+            return err(EPERM);
+        }
         if !vmas.iter().all(|(_, vma)| accepts(vma, advice)) {
             return err(EINVAL);
         }

@@ -151,6 +151,15 @@ impl State {
         if splits { err(ENOMEM) } else { Ok(()) }
     }
 
+    /// `EPERM` if any of `range` is sealed.
+    pub(super) fn check_unsealed(&self, range: Range<u64>) -> SysResult<()> {
+        if self.map.within(range).any(|(_, vma)| vma.vm_flags.contains(VmFlags::SEALED)) {
+            err(EPERM)
+        } else {
+            Ok(())
+        }
+    }
+
     pub(super) fn size_of(&self, counts: impl Fn(&Vma) -> bool) -> u64 {
         self.map.all().filter(|(_, vma)| counts(vma)).map(|(range, _)| range.end - range.start).sum()
     }
@@ -181,6 +190,7 @@ impl MemoryManager {
             if replaced > 0 && flags.contains(MapFlags::FIXED_NOREPLACE) {
                 return err(EEXIST);
             }
+            state.check_unsealed(start..start + size)?;
             if state.locks_new_vmas {
                 vma.vm_flags |= VmFlags::LOCKED;
             }
@@ -233,6 +243,7 @@ impl MemoryManager {
         self.unpatch(task, &range, true).await?;
         let is_mapped = {
             let state = self.state.read();
+            state.check_unsealed(range.clone())?;
             state.check_split(task, &range)?;
             state.map.within(range.clone()).next().is_some()
         };
@@ -269,10 +280,11 @@ impl MemoryManager {
             let end = map.mapped_until(range.clone());
             let mut outcome = if end < range.end { err(ENOMEM) } else { Ok(()) };
             range.end = end;
-            if let Some((part, _)) =
-                map.within(range.clone()).find(|(_, vma)| !vma.allowed.contains(protection))
-            {
-                (range.end, outcome) = (part.start, err(EACCES));
+            let refuses =
+                |vma: &Vma| !vma.allowed.contains(protection) || vma.vm_flags.contains(VmFlags::SEALED);
+            if let Some((part, vma)) = map.within(range.clone()).find(|(_, vma)| refuses(vma)) {
+                (range.end, outcome) =
+                    (part.start, err(if vma.allowed.contains(protection) { EPERM } else { EACCES }));
             }
             let needed = map.within(range.clone()).any(|(_, vma)| vma.protection != protection);
             let cuts = |edge| map.find(edge).is_some_and(|(vma, _)| vma.start < edge);

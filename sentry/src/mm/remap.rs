@@ -21,8 +21,10 @@ impl MemoryManager {
         target: u64,
     ) -> SysResult<u64> {
         let _changing = self.changing.lock().await;
+        self.state.read().check_unsealed(old.start..old.end.max(old.start.saturating_add(PAGE_SIZE)))?;
         self.unpatch(task, &old, false).await?;
         if flags.contains(RemapFlags::FIXED) {
+            self.state.read().check_unsealed(target..target.saturating_add(size))?;
             self.unpatch(task, &(target..target.saturating_add(size)), true).await?;
         }
         let (whole, vma) = self

@@ -41,6 +41,8 @@ bitflags::bitflags! {
         const PATCHABLE = 1 << 7;
         /// Reserved addresses that are hidden from the guest.
         const TRAMPOLINES = 1 << 8;
+        /// By mseal(2).
+        const SEALED = 1 << 9;
         const DONT_DUMP = 1 << 14;
         /// A private mapping of a file that has never been writable.
         const UNWRITTEN = 1 << 15;

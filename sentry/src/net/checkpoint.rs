@@ -112,6 +112,8 @@ pub struct SockRecord {
     r#type: u32,
     protocol: i32,
     uid: Uid,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    landlock_domain: Option<Ref>,
     /// `None` until it is accepted.
     ino: Option<u64>,
     error: Option<i32>,
@@ -140,6 +142,7 @@ impl SockRecord {
             r#type: common.kind as u32,
             protocol: common.protocol,
             uid: common.owner,
+            landlock_domain: common.security.clone().map(|it| it.save(saver)),
             ino: common.inode_number.get().copied(),
             error: common.error.lock().map(Errno::raw),
             switches: options.switches,
@@ -180,6 +183,7 @@ impl SockRecord {
             mark: self.mark,
             settings: self.options.into_iter().map(|(level, name, value)| ((level, name), value)).collect(),
         };
+        common.security = crate::auth::RestoreSecurity::optional(self.landlock_domain, loader)?;
         *common.error.get_mut() = self.error.map(Errno::from_raw);
         common.inode_number = self.ino.map(Into::into).unwrap_or_default();
         Ok(common)

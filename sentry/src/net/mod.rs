@@ -127,6 +127,8 @@ pub struct Common {
     pub network: Arc<NetNamespace>,
     /// The socket's creator.
     owner: Uid,
+    /// The Landlock domain that it was made in.
+    security: Option<Arc<dyn crate::auth::Security>>,
     options: Mutex<Options>,
     /// `SO_ERROR`
     error: Mutex<Option<Errno>>,
@@ -137,7 +139,11 @@ pub struct Common {
 
 impl Common {
     fn new(task: &dyn NetCaller, family: u16, kind: SocketKind, protocol: i32) -> SysResult<Self> {
-        Self::within(task.network(), task.credentials().uid.fs, (family, kind, protocol))
+        let who = task.credentials();
+        Ok(Self {
+            security: who.security.clone(),
+            ..Self::within(task.network(), who.uid.fs, (family, kind, protocol))?
+        })
     }
 
     /// For a socket that this one will accept, which starts with the same options.
@@ -156,6 +162,7 @@ impl Common {
             id: stack.ids.next(),
             network,
             owner,
+            security: None,
             family,
             kind,
             protocol,

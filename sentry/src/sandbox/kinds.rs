@@ -19,6 +19,7 @@ const RESTORERS: &[&dyn Restorer] = &[
     &crate::pseudofs::proc::ProcRestorer,
     crate::pseudofs::sys::RESTORER,
     crate::pseudofs::cgroup::RESTORER,
+    &crate::syscalls::FsContextRestorer,
     // Streams, sockets, IPC and terminals.
     &crate::fd::FdRestorer,
     &crate::net::NetRestorer,

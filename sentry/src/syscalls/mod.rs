@@ -21,5 +21,6 @@ mod trace;
 pub use dispatch::declare_prefetches;
 use dispatch::dispatch;
 pub use entry::{resume, start};
+pub use files::FsContextRestorer;
 pub use reference::syscall_reference;
 use trace::trace_fault;

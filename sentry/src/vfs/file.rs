@@ -10,10 +10,21 @@ use abi::{file::OpenFlags, poll::Events};
 use platform::OffsetDelegation;
 use std::any::Any;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 /// Roughly the bytes of memory that an open file uses, with its name and the object behind it.
 const COST: u64 = 1024;
+
+bitflags::bitflags! {
+    /// What was found out when a file was opened. Snapshots hold these names.
+    #[derive(Clone, Copy)]
+    pub struct OpenFacts: u8 {
+        const CREATED = 1;
+        /// These two are by the opener's Landlock domain.
+        const NO_TRUNCATE = 1 << 1;
+        const NO_IOCTL = 1 << 2;
+    }
+}
 
 /// An open file description. Dropping the last reference closes it.
 pub struct File {
@@ -21,6 +32,7 @@ pub struct File {
     pub location: VfsPath,
     ops: Box<dyn FileOps>,
     flags: AtomicU32,
+    facts: AtomicU8,
     close_listeners: Mutex<Vec<Weak<dyn CloseListener>>>,
     pub(super) position: AtomicU64,
     /// Held while the position is used and moved, like Linux's `f_pos_lock`.
@@ -78,6 +90,7 @@ impl File {
             location,
             ops,
             flags: AtomicU32::new(flags.bits()),
+            facts: AtomicU8::new(0),
             close_listeners: Mutex::default(),
             position: AtomicU64::new(0),
             position_lock,
@@ -119,6 +132,15 @@ impl File {
 
     pub fn flags(&self) -> OpenFlags {
         OpenFlags::from_bits_retain(self.flags.load(Relaxed))
+    }
+
+    pub fn facts(&self) -> OpenFacts {
+        OpenFacts::from_bits_retain(self.facts.load(Relaxed))
+    }
+
+    /// No descriptor may refer to the file yet.
+    pub(super) fn set_facts(&self, facts: OpenFacts) {
+        self.facts.store(facts.bits(), Relaxed);
     }
 
     /// Gives the flags in `mask` the values that they have in `flags`.

@@ -258,6 +258,9 @@ impl File {
     /// ftruncate(2)
     pub fn truncate(&self, task: &dyn VfsCaller, size: u64) -> SysResult<()> {
         let content = self.content().filter(|_| self.flags().writable()).or_errno(EINVAL)?;
+        if self.facts().contains(super::OpenFacts::NO_TRUNCATE) {
+            return err(EACCES);
+        }
         metadata::check_growth(task, size, || content.size())?;
         self.drop_set_id(task)?;
         content.set_size(size)?;

@@ -91,6 +91,7 @@ pub fn truncate(task: &dyn VfsCaller, location: &VfsPath, size: u64) -> SysResul
         FileKind::Directory => return err(EISDIR),
         _ => return err(EINVAL),
     }
+    landlock::files::check(&task.credentials(), location, abi::landlock::AccessFs::TRUNCATE)?;
     let _usage_guard = task.vfs().usage.acquire(location, Use::Write)?;
     check_growth(task, size, || Ok(location.inode().attributes()?.size))?;
     drop_set_id(task, location)?;

@@ -44,6 +44,8 @@ pub struct Mount {
     /// Like Linux's `MNT_LOCKED`: the mount came with its parent into a less privileged namespace, which may not uncover
     /// what lies beneath it.
     pub(super) is_pinned: AtomicBool,
+    /// It comes from open_tree(2) or fsmount(2), and has never been attached.
+    is_attachable: AtomicBool,
     /// The propagation group. `None` for a private mount.
     pub(super) group: Mutex<Option<Arc<Group>>>,
     pub(super) events: OnceLock<Arc<MountEvents>>,
@@ -119,12 +121,35 @@ impl Mount {
             flags: AtomicU64::new(flags.bits()),
             inherited_flags: Mutex::default(),
             is_pinned: AtomicBool::new(false),
+            is_attachable: AtomicBool::new(false),
             group: Mutex::default(),
             events: OnceLock::new(),
             place: RwLock::default(),
             children: RwLock::default(),
             _charge: charge,
         })
+    }
+
+    /// The id of statmount(2).
+    pub fn unique_id(&self) -> u64 {
+        abi::mount::UNIQUE_ID_OFFSET + u64::from(self.id)
+    }
+
+    pub fn allow_attachment(&self) {
+        self.is_attachable.store(true, Relaxed);
+    }
+
+    pub(super) fn is_attachable(&self) -> bool {
+        self.is_attachable.load(Relaxed)
+    }
+
+    /// Sets whether the file system is read-only, under all of its mounts.
+    pub fn set_fs_read_only(&self, read_only: bool) -> SysResult<()> {
+        if read_only && self.super_block.writers.load(Relaxed) > 0 {
+            return err(EBUSY);
+        }
+        self.super_block.read_only.store(read_only, Relaxed);
+        Ok(())
     }
 
     pub fn fs(&self) -> &dyn FileSystem {
@@ -243,6 +268,7 @@ impl Mount {
     /// Attaches a detached mount on top of whatever covers `point`.
     pub(super) fn attach(self: &Arc<Self>, point: VfsPath) {
         let VfsPath { mount, dentry } = point.topmost();
+        self.is_attachable.store(false, Relaxed);
         *self.place.write() = Some((Arc::downgrade(&mount), dentry.clone()));
         mount.children.write().insert(dentry.mount_point_id(self.vfs), self.clone());
         dentry.mounts.fetch_add(1, Relaxed);

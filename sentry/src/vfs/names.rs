@@ -1,10 +1,12 @@
 //! Creating, removing and renaming directory entries.
 
 use super::dentry::same_inode;
+use super::landlock::files::{self as landlock, Move, to_make, to_remove};
 use super::walk::{Last, resolve_parent};
 use super::*;
 use crate::vfs::VfsCaller;
 use abi::file::{DeviceId, FileKind, InotifyMask, NAME_MAX};
+use abi::landlock::AccessFs;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -110,6 +112,7 @@ fn create_with(
     if parent.dentry.is_deleted() {
         return err(ENOENT);
     }
+    landlock::check(&task.credentials(), parent, to_make(node.kind()))?;
     let permissions = permission::for_new_file(task, &**parent.inode(), node.kind(), mode)?;
     // Anyone may create an overlayfs whiteout device.
     if let NewNode::Special(kind @ (FileKind::CharDevice | FileKind::BlockDevice), device) = node
@@ -154,6 +157,16 @@ pub fn link(task: &dyn VfsCaller, source: &VfsPath, at: Fd, path: &[u8]) -> SysR
     if !Arc::ptr_eq(&source.mount, &entry.parent.mount) {
         return err(EXDEV);
     }
+    let from = VfsPath {
+        mount: source.mount.clone(),
+        dentry: source.dentry.parent().unwrap_or(source.dentry.clone()),
+    };
+    let link = Move {
+        file: source.inode(),
+        from: (&from, AccessFs::empty()),
+        to: (&entry.parent, to_make(source.kind())),
+    };
+    landlock::check_moves(&task.credentials(), &[link])?;
     entry.check_creation(task)?;
     if source.is_directory() {
         return err(EPERM);
@@ -183,6 +196,7 @@ pub fn remove(task: &dyn VfsCaller, at: Fd, path: &[u8], directory: bool) -> Sys
     if entry.last.trailing_slash && !directory {
         return err(if is_directory(&victim) { EISDIR } else { ENOTDIR });
     }
+    landlock::check(&task.credentials(), &entry.parent, to_remove(directory))?;
     entry.check_removal(task, &victim, directory)?;
     entry.check_uncovered(task)?;
     let parent = as_directory(&entry.parent)?;
@@ -208,6 +222,7 @@ pub fn rename(task: &dyn VfsCaller, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: Re
     let moved = from.occupant(task)?.or_errno(ENOENT)?;
     let target = to.occupant(task)?;
     check_rename_shape((&from, &moved), (&to, target.as_ref()), mode)?;
+    check_rename_in_domain(task, (&from.parent, &moved), (&to.parent, target.as_ref()), exchange)?;
     if target.as_ref().is_some_and(|target| target.id() == moved.id()) {
         return Ok(());
     }
@@ -263,6 +278,27 @@ fn check_rename_shape(
         return err(if mode == RenameMode::Exchange { EINVAL } else { ENOTEMPTY });
     }
     Ok(())
+}
+
+fn check_rename_in_domain(
+    task: &dyn VfsCaller,
+    (from, moved): (&VfsPath, &Arc<dyn Inode>),
+    (to, target): (&VfsPath, Option<&Arc<dyn Inode>>),
+    exchange: bool,
+) -> SysResult<()> {
+    let replaces = target.map_or(AccessFs::empty(), |it| to_remove(is_directory(it)));
+    let forth = Move {
+        file: moved,
+        from: (from, to_remove(is_directory(moved))),
+        to: (to, to_make(moved.kind()) | replaces),
+    };
+    match target.filter(|_| exchange) {
+        Some(file) => {
+            let back = Move { file, from: (to, replaces), to: (from, to_make(file.kind())) };
+            landlock::check_moves(&task.credentials(), &[forth, back])
+        }
+        None => landlock::check_moves(&task.credentials(), &[forth]),
+    }
 }
 
 fn check_rename_rights(

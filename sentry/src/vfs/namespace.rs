@@ -10,7 +10,6 @@ use crate::vfs::VfsCaller;
 use abi::file::{FileKind, MountFlags};
 use hashbrown::HashSet;
 use platform::sync::MutexGuard;
-use std::io::Write;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub struct MountNamespace {
@@ -99,6 +98,17 @@ impl MountNamespace {
         if places.iter().all(held) { Ok(guard) } else { err(EINVAL) }
     }
 
+    /// Like `lock_for`, but the place may also be in a tree that waits to be attached.
+    fn lock_for_tree(&self, place: &VfsPath) -> SysResult<MutexGuard<'_, ()>> {
+        let guard = self.vfs().mount_lock.lock();
+        let top = place.mount.ancestry().last();
+        if top.is_some_and(|top| Arc::ptr_eq(&top, &self.base) || top.is_attachable()) {
+            Ok(guard)
+        } else {
+            err(EINVAL)
+        }
+    }
+
     pub(super) fn covers(&self, dentry: &Arc<Dentry>) -> bool {
         dentry.is_covered() && self.base.subtree().iter().any(|mount| mount.child_at(dentry).is_some())
     }
@@ -123,7 +133,7 @@ impl MountNamespace {
                 |old: &Arc<Mount>| old.fs().name() == new.fs().name() && old.shows_all(task, read_only);
             self.base.subtree().iter().any(is_like)
         };
-        if self.ns.owner().is_initial() || is_shown(false) {
+        if !matches!(new.fs().name(), "proc" | "sysfs") || self.ns.owner().is_initial() || is_shown(false) {
             return Ok(());
         }
         new.lock_flags();
@@ -143,22 +153,57 @@ impl MountNamespace {
         target: VfsPath,
         recursive: bool,
     ) -> SysResult<Arc<Mount>> {
-        if let Some(fs) = source.inode().clone().own_file_system() {
-            fs.check_bindable()?;
-            let mount = Mount::new(task, fs.clone(), fs.name().as_bytes(), MountFlags::empty())?;
-            return self.attach(task, &mount, target).map(|()| mount);
-        }
-        let _guard = self.lock_for(&[source, &target])?;
-        if !is_bindable(&source.mount) {
-            return err(EINVAL);
-        }
-        check_mount_point(&target, source.kind())?;
+        let mount = self.clone_tree(task, source, recursive)?;
         if source.dentry.is_deleted() {
             return err(ENOENT);
         }
-        let (_, mount) = copy_tree(task, source, |mount| recursive && is_bindable(mount))?.swap_remove(0);
+        self.attach(task, &mount, target).map(|()| mount)
+    }
+
+    /// A bind mount of `source` that is not attached yet.
+    pub fn clone_tree(
+        &self,
+        task: &dyn VfsCaller,
+        source: &VfsPath,
+        recursive: bool,
+    ) -> SysResult<Arc<Mount>> {
+        let mount = if let Some(fs) = source.inode().clone().own_file_system() {
+            fs.check_bindable()?;
+            Mount::new(task, fs.clone(), fs.name().as_bytes(), MountFlags::empty())?
+        } else {
+            let _guard = self.lock_for(&[source])?;
+            if !is_bindable(&source.mount) {
+                return err(EINVAL);
+            }
+            copy_tree(task, source, |mount| recursive && is_bindable(mount))?.swap_remove(0).1
+        };
         mount.is_pinned.store(false, Relaxed);
-        graft(task, &mount, target).map(|()| mount)
+        mount.allow_attachment();
+        Ok(mount)
+    }
+
+    /// mount_setattr(2): changes the flags of every mount, or of none.
+    pub fn change_flags(
+        &self,
+        target: &VfsPath,
+        recursive: bool,
+        change: impl Fn(MountFlags) -> MountFlags,
+    ) -> SysResult<()> {
+        let _guard = self.lock_for_tree(target)?;
+        let top = target.as_mount_root()?;
+        let mounts = if recursive { top.subtree() } else { vec![top.clone()] };
+        for mount in &mounts {
+            let flags = change(mount.flags());
+            if !mount.may_take_flags(flags) {
+                return err(EPERM);
+            }
+            if flags.contains(MountFlags::RDONLY) && mount.writers.load(Relaxed) > 0 {
+                return err(EBUSY);
+            }
+        }
+        mounts.iter().for_each(|mount| mount.set_flags(change(mount.flags())));
+        top.announce_change();
+        Ok(())
     }
 
     /// Sets a mount's flags; with `whole`, also whether its file system is read-only everywhere.
@@ -188,7 +233,7 @@ impl MountNamespace {
         kind: Propagation,
         recursive: bool,
     ) -> SysResult<()> {
-        let _guard = self.lock_for(&[target])?;
+        let _guard = self.lock_for_tree(target)?;
         let top = target.as_mount_root()?;
         for mount in if recursive { top.subtree() } else { vec![top.clone()] } {
             match kind {
@@ -207,9 +252,10 @@ impl MountNamespace {
     }
 
     pub fn move_mount(&self, task: &dyn VfsCaller, source: &VfsPath, target: VfsPath) -> SysResult<()> {
-        let _guard = self.lock_for(&[source, &target])?;
+        let _guard = self.lock_for(&[&target])?;
         let (mount, target) = (source.as_mount_root()?, target.topmost());
-        if Arc::ptr_eq(mount, &self.base)
+        let is_here = mount.ancestry().skip(1).any(|above| Arc::ptr_eq(&above, &self.base));
+        if !is_here && !mount.is_attachable()
             || mount.is_pinned()
             || source.is_directory() != target.is_directory()
             || has_shared_parent(mount)
@@ -283,64 +329,4 @@ impl MountNamespace {
         self.base.announce_change();
         Ok(())
     }
-
-    /// /proc/PID/mountinfo if `detailed`, or else /proc/PID/mounts, for a process with this root.
-    pub(super) fn describe(&self, root: &VfsPath, detailed: bool) -> Vec<u8> {
-        let _guard = self.vfs().mount_lock.lock();
-        let mut text = Vec::new();
-        for mount in self.base.subtree() {
-            let (path, reachable) = mount.root().path_from(root);
-            if reachable {
-                text.extend(describe_mount(&mount, &path, detailed).join(&b' '));
-                text.push(b'\n');
-            }
-        }
-        text
-    }
-}
-
-/// The fields of a mount's line.
-fn describe_mount(mount: &Arc<Mount>, path: &[u8], detailed: bool) -> Vec<Vec<u8>> {
-    const OPTIONS: [(MountFlags, &str); 7] = [
-        (MountFlags::NOSUID, ",nosuid"),
-        (MountFlags::NODEV, ",nodev"),
-        (MountFlags::NOEXEC, ",noexec"),
-        (MountFlags::NOATIME, ",noatime"),
-        (MountFlags::NODIRATIME, ",nodiratime"),
-        (MountFlags::RELATIME, ",relatime"),
-        (MountFlags::NOSYMFOLLOW, ",nosymfollow"),
-    ];
-    let access = |read_only| if read_only { "ro" } else { "rw" };
-    let flags = mount.flags();
-    let options: String =
-        OPTIONS.iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, name)| *name).collect();
-    let (source, kind, own_options) =
-        (escape(&mount.super_block.source), mount.fs().name(), mount.fs().options());
-    if !detailed {
-        let rest = format!("{kind} {}{options}{own_options} 0 0", access(mount.is_read_only()));
-        return vec![source, escape(path), rest.into()];
-    }
-    let parent = mount.mount_point().map_or(mount.id, |point| point.mount.id);
-    let device = mount.root.inode.id().device;
-    let propagation = if is_bindable(mount) { mount.describe_propagation() } else { " unbindable".into() };
-    vec![
-        format!("{} {parent} {}:{}", mount.id, device.major, device.minor).into(),
-        escape(&mount.root().path_in_file_system()),
-        escape(path),
-        format!("{}{options}{propagation} - {kind}", access(flags.contains(MountFlags::RDONLY))).into(),
-        source,
-        format!("{}{own_options}", access(mount.super_block.read_only.load(Relaxed))).into(),
-    ]
-}
-
-fn escape(field: &[u8]) -> Vec<u8> {
-    let mut escaped = Vec::with_capacity(field.len());
-    for &byte in field {
-        if b" \t\n\\".contains(&byte) {
-            let _ = write!(escaped, "\\{byte:03o}");
-        } else {
-            escaped.push(byte);
-        }
-    }
-    escaped
 }

@@ -1,12 +1,14 @@
 //! Opening files.
 
 use super::dentry::Dentry;
+use super::landlock::files as landlock;
 use super::usage::Use;
 use super::walk::retry_on_rename;
 use super::*;
 use crate::checkpoint::{Ref, Saver};
 use crate::vfs::VfsCaller;
 use abi::file::{FileKind, InotifyMask, MountFlags, OpenFlags, ResolveFlags};
+use abi::landlock::AccessFs;
 
 /// Flags that say how to find or create the file, and that the open file does not keep.
 pub(super) const TRANSIENT: OpenFlags = OpenFlags::CREAT
@@ -47,6 +49,8 @@ pub async fn open_restricted(
     }
     let (vfs, kind) = (task.vfs(), location.kind());
     let truncates = kind == FileKind::Regular && flags.contains(OpenFlags::TRUNC) && !is_new;
+    let mut facts = check_landlock(task, &location, flags, truncates)?;
+    facts.set(OpenFacts::CREATED, is_new && flags.contains(OpenFlags::CREAT));
     let writes = kind == FileKind::Regular && flags.writable();
     if kind == FileKind::Regular && vfs.leases.exist() {
         let waits = !flags.contains(OpenFlags::NONBLOCK);
@@ -62,11 +66,39 @@ pub async fn open_restricted(
         _ => return err(ENXIO),
     };
     let file = File::opened(vfs, location, flags - TRANSIENT, ops, guard.filter(|_| writes));
+    file.set_facts(facts);
     if truncates {
         metadata::drop_set_id(task, &file.location)?;
         vfs.watches.notify_with_parent(&file.location, InotifyMask::MODIFY);
     }
     Ok(file)
+}
+
+/// As with `O_PATH`.
+pub fn open_path(location: VfsPath) -> Arc<File> {
+    File::new(location, OpenFlags::PATH, Box::new(PathOnly))
+}
+
+fn check_landlock(
+    task: &dyn VfsCaller,
+    location: &VfsPath,
+    flags: OpenFlags,
+    truncates: bool,
+) -> SysResult<OpenFacts> {
+    let mut needed = AccessFs::empty();
+    needed.set(
+        if location.is_directory() { AccessFs::READ_DIR } else { AccessFs::READ_FILE },
+        flags.readable(),
+    );
+    needed.set(AccessFs::WRITE_FILE, flags.writable());
+    needed.set(AccessFs::TRUNCATE, truncates);
+    let is_device = matches!(location.kind(), FileKind::CharDevice | FileKind::BlockDevice);
+    let optional = if is_device { AccessFs::IOCTL_DEV } else { AccessFs::TRUNCATE };
+    let (denied, mut facts) =
+        (landlock::denied(&task.credentials(), location, needed | optional), OpenFacts::empty());
+    facts.set(OpenFacts::NO_TRUNCATE, denied.contains(AccessFs::TRUNCATE));
+    facts.set(OpenFacts::NO_IOCTL, denied.contains(AccessFs::IOCTL_DEV));
+    if denied.intersects(needed) { err(EACCES) } else { Ok(facts) }
 }
 
 fn normalise(flags: OpenFlags) -> SysResult<OpenFlags> {
@@ -205,6 +237,7 @@ pub fn open_executable(task: &dyn VfsCaller, location: VfsPath) -> SysResult<Arc
         FileKind::Regular if !location.forbids_exec() => location.check_access(task, Access::EXECUTE)?,
         _ => return err(EACCES),
     }
+    landlock::check(&task.credentials(), &location, AccessFs::EXECUTE | AccessFs::READ_FILE)?;
     let vfs = task.vfs();
     let guard = vfs.usage.acquire(&location, Use::Execute)?;
     let ops = location.inode().clone().open(task, OpenFlags::LARGEFILE)?;

@@ -96,7 +96,7 @@ impl VfsPath {
         (names, true)
     }
 
-    pub(super) fn is_beneath(&self, root: &Self) -> bool {
+    pub fn is_beneath(&self, root: &Self) -> bool {
         self.climb(root).1
     }
 

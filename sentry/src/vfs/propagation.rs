@@ -152,13 +152,12 @@ impl Mount {
         Ok(())
     }
 
-    /// The mount's optional fields in mountinfo, each after a space.
-    pub(super) fn describe_propagation(&self) -> String {
-        let Some(group) = self.group() else { return String::new() };
+    /// The ids of its peer group and of its master.
+    pub(super) fn group_ids(&self) -> (Option<u64>, Option<u64>) {
+        let Some(group) = self.group() else { return (None, None) };
         let mut masters = std::iter::successors(group.master.as_ref(), |master| master.master.as_ref());
         let master = masters.find(|master| !master.members.lock().is_empty());
-        let shared = group.is_shared.then(|| format!(" shared:{}", group.id));
-        shared.into_iter().chain(master.map(|master| format!(" master:{}", master.id))).collect()
+        (group.is_shared.then_some(group.id), master.map(|master| master.id))
     }
 
     /// The mounts at the same mount point on each mount that this mount's parent propagates to.

@@ -95,10 +95,14 @@ impl FileOwner {
         let info = signal
             .map_or(plain, |signal| SigInfo::new(signal, reason as i32, &[band.into(), fd as u32 as u64]));
         let may_signal = |theirs: &Credentials| {
-            sender.uid.effective == 0
-                || [sender.uid.real, sender.uid.effective]
-                    .iter()
-                    .any(|uid| [theirs.uid.real, theirs.uid.saved].contains(uid))
+            let is_theirs = |uid| [theirs.uid.real, theirs.uid.saved].contains(&uid);
+            (sender.uid.effective == 0 || is_theirs(sender.uid.real) || is_theirs(sender.uid.effective))
+                && super::landlock::check_scope(
+                    &sender,
+                    abi::landlock::Scope::SIGNAL,
+                    theirs.security.as_ref(),
+                )
+                .is_ok()
         };
         // A plain signal says that the queue of real-time ones has overflowed.
         recipient.target.upgrade().inspect(|target| target.signal_if(info, Some(plain), &may_signal));

@@ -130,4 +130,31 @@ def mounts():
     os.close(busy), c("umount2", b"peer", 0)
 
 
+@check_in_child
+def landlock_goes_on_confining():
+    os.mkdir("allowed"), open("allowed/file", "w").close(), open("denied", "w").close()
+    read, truncate = 4, 1 << 14
+    ruleset = c("syscall", 444, struct.pack("Q", read | truncate), long(8), 0)
+    c("syscall", 445, ruleset, 1, struct.pack("=Qi", read, os.open("allowed", os.O_PATH)), 0)
+    c("prctl", 38, long(1), long(0), long(0), long(0)), c("syscall", 446, ruleset, 0)
+    writer = os.open("denied", os.O_WRONLY)
+    yield
+    fails(errno.EACCES, open, "denied"), fails(errno.EACCES, os.ftruncate, writer, 0)
+    c("syscall", 446, ruleset, 0), open("allowed/file").close()
+
+
+@check_in_child
+def mounts_that_are_half_made():
+    uid, gid = os.geteuid(), os.getegid()
+    c("unshare", 0x1002_0000), os.mkdir("attached")
+    for name, text in ("setgroups", "deny"), ("uid_map", f"0 {uid} 1"), ("gid_map", f"0 {gid} 1"):
+        os.write(os.open(f"/proc/self/{name}", os.O_WRONLY), text.encode())
+    early, late = [c("syscall", 430, b"tmpfs", 0) for _ in range(2)]
+    c("syscall", 431, early, 1, b"mode", b"711", 0), c("syscall", 431, late, 6, None, None, 0)
+    os.mkdir("made", dir_fd=(tree := c("syscall", 432, late, 0, 0)))
+    yield
+    c("syscall", 429, tree, b"", -100, b"attached", 4), c("syscall", 431, early, 6, None, None, 0)
+    same((os.listdir("attached"), os.stat(c("syscall", 432, early, 0, 0)).st_mode & 0o777), (["made"], 0o711))
+
+
 main()

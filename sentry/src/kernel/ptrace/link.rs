@@ -133,7 +133,8 @@ impl Task {
             .or_errno(EPERM)?;
         let (ours, theirs) = (self.credentials(), tracer.credentials());
         let is_equal = ours.namespace == theirs.namespace && theirs.permitted.contains(ours.permitted);
-        if self.is_traced() || !is_equal && !theirs.has_in(&ours.namespace, Caps::SYS_PTRACE) {
+        let is_allowed = is_equal || theirs.has_in(&ours.namespace, Caps::SYS_PTRACE);
+        if self.is_traced() || !is_allowed || !crate::vfs::landlock::may_trace(&theirs, &ours) {
             return err(EPERM);
         }
         let this = task_set.task(self.tid())?;

@@ -193,10 +193,13 @@ impl Task {
     /// The permission check of kill(2).
     pub fn may_signal(&self, target: &Task, signal: Option<Signal>) -> SysResult<()> {
         let (ours, theirs) = (self.credentials(), target.credentials());
-        let allowed = Arc::ptr_eq(&self.process, &target.process)
-            || [ours.uid.real, ours.uid.effective]
-                .iter()
-                .any(|uid| [theirs.uid.real, theirs.uid.saved].contains(uid))
+        if Arc::ptr_eq(&self.process, &target.process) {
+            return Ok(());
+        }
+        crate::vfs::landlock::check_scope(&ours, abi::landlock::Scope::SIGNAL, theirs.security.as_ref())?;
+        let allowed = [ours.uid.real, ours.uid.effective]
+            .iter()
+            .any(|uid| [theirs.uid.real, theirs.uid.saved].contains(uid))
             || signal == Some(Signal::CONT)
                 && Arc::ptr_eq(&self.process.session(), &target.process.session());
         if allowed { Ok(()) } else { ours.require_in(&theirs.namespace, Caps::KILL) }

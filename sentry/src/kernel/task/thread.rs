@@ -343,5 +343,6 @@ impl Task {
         Arc::ptr_eq(&self.process, &other.process)
             || (is_peer || ours.has_in(&theirs.namespace, Caps::SYS_PTRACE))
                 && (is_dumpable() || ours.has_in(&theirs.program_namespace, Caps::SYS_PTRACE))
+                && crate::vfs::landlock::may_trace(&ours, &theirs)
     }
 }

@@ -161,6 +161,14 @@ impl Domain {
         };
         let socket =
             self.names_for(&seeker.common.network, &key).lock().bound.get(&key).and_then(Weak::upgrade);
+        if let (Some(socket), None) = (&socket, &node) {
+            let domain = socket.common.security.as_ref();
+            vfs::landlock::check_scope(
+                &task.credentials(),
+                abi::landlock::Scope::ABSTRACT_UNIX_SOCKET,
+                domain,
+            )?;
+        }
         match socket {
             Some(socket) if socket.common.kind == kind => Ok(Target::Socket(socket)),
             Some(_) => err(EPROTOTYPE),

@@ -8,7 +8,7 @@ use crate::kernel::prelude::*;
 use crate::mm::{MemoryManager, VmFlags, Vma};
 use crate::pseudofs::synthetic::line;
 use crate::vfs::{Content, FileOps, Io, SlowWrite};
-use abi::memory::{PAGE_SIZE, Protection};
+use abi::memory::{PAGE_SIZE, PROCMAP_QUERY, ProcmapQuery, Protection};
 use std::ops::Range;
 use zerocopy::IntoBytes;
 
@@ -58,18 +58,36 @@ pub fn pages(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
     line(format_args!("{total} {resident} {shared} {program} 0 {data} 0"))
 }
 
-/// Each VMA, with its name.
-fn named_vmas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Vma, Vec<u8>)> {
-    let Ok(memory) = task.memory() else { return Vec::new() };
-    let name = |vma: &Vma| match &vma.file {
+/// With the vDSO.
+fn visible_vmas(task: &Task) -> Vec<(Range<u64>, Vma)> {
+    let vdso = (platform::VDSO, Vma::anonymous(Protection::READ | Protection::EXEC, VmFlags::empty()));
+    task.memory().map(|memory| memory.vmas().into_iter().chain([vdso]).collect()).unwrap_or_default()
+}
+
+fn name_of(reader: &Task, range: &Range<u64>, vma: &Vma) -> Vec<u8> {
+    match &vma.file {
         Some(mapped) => mapped.file.location.path(reader),
         None if vma.vm_flags.contains(VmFlags::HEAP) => b"[heap]".into(),
         None if vma.vm_flags.contains(VmFlags::STACK) => b"[stack]".into(),
+        None if *range == platform::VDSO => b"[vdso]".into(),
         None => Vec::new(),
+    }
+}
+
+/// The offset of `address` in the VMA's file, and that file's device and inode number.
+fn backing_of(vma: &Vma, address: u64) -> (u64, abi::file::DeviceId, u64) {
+    vma.file.as_ref().map_or_else(Default::default, |mapped| {
+        let id = mapped.file.location.inode().id();
+        (mapped.offset_of(address), id.device, id.number)
+    })
+}
+
+fn named_vmas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Vma, Vec<u8>)> {
+    let name = |(range, vma)| {
+        let name = name_of(reader, &range, &vma);
+        (range, vma, name)
     };
-    let vdso = Vma::anonymous(Protection::READ | Protection::EXEC, VmFlags::empty());
-    let named = memory.vmas().into_iter().map(|(range, vma)| (range, vma.clone(), name(&vma)));
-    named.chain([(platform::VDSO, vdso, b"[vdso]".into())]).collect()
+    visible_vmas(task).into_iter().map(name).collect()
 }
 
 pub fn maps(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
@@ -78,6 +96,49 @@ pub fn maps(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
         describe_vma(&mut text, range, &vma, &name);
     }
     Ok(text)
+}
+
+/// `PROCMAP_QUERY`. No build id is ever found, as for a file that has none.
+pub fn query_maps(reader: &Task, subject: &ProcSubject, request: u32, argument: UserAddr) -> SysResult<u64> {
+    const RIGHTS: u64 = 0xf;
+    const SHARED: u64 = 8;
+    const COVERING_OR_NEXT: u64 = 0x10;
+    const FILE_BACKED: u64 = 0x20;
+    if request != PROCMAP_QUERY {
+        return err(ENOTTY);
+    }
+    let size = reader.read::<u64>(argument.cast())? as usize;
+    let mut query = reader.read_extensible::<ProcmapQuery>(argument.cast(), size, 3 * size_of::<u64>())?;
+    let is_paired =
+        (query.name_size == 0) == (query.name == 0) && (query.build_id_size == 0) == (query.build_id == 0);
+    if query.flags & !(RIGHTS | COVERING_OR_NEXT | FILE_BACKED) != 0 || !is_paired {
+        return err(EINVAL);
+    }
+    let rights = |vma: &Vma| u64::from(vma.protection.bits()) | if vma.is_shared() { SHARED } else { 0 };
+    let fits = |vma: &Vma| {
+        query.flags & !COVERING_OR_NEXT & !(rights(vma) | vma.file.as_ref().map_or(0, |_| FILE_BACKED)) == 0
+    };
+    let is_near = |range: &Range<u64>| {
+        query.address < range.end && (range.start <= query.address || query.flags & COVERING_OR_NEXT != 0)
+    };
+    let task = subject.inspect(reader)?;
+    let (range, vma) =
+        visible_vmas(&task).into_iter().find(|(range, vma)| is_near(range) && fits(vma)).or_errno(ENOENT)?;
+    (query.start, query.end, query.vma_flags, query.page_size) =
+        (range.start, range.end, rights(&vma), PAGE_SIZE);
+    let (offset, device, inode) = backing_of(&vma, range.start);
+    (query.offset, query.device, query.inode, query.build_id_size) =
+        (offset, [device.major, device.minor], inode, 0);
+    if query.name_size > 0 {
+        let mut name = name_of(reader, &range, &vma);
+        name.extend((!name.is_empty()).then_some(0));
+        if name.len() > query.name_size as usize {
+            return err(ENAMETOOLONG);
+        }
+        query.name_size = name.len() as u32;
+        reader.write_bytes(UserAddr(query.name), &name)?;
+    }
+    reader.write_bytes(argument, &query.as_bytes()[..size.min(size_of::<ProcmapQuery>())]).map(|()| 0)
 }
 
 /// Adds the figures of `range`. The host may have joined VMAs that we have not, and then theirs are shared by size.
@@ -120,11 +181,13 @@ pub fn details(reader: &Task, subject: &ProcSubject, summed: bool) -> SysResult<
             VmFlags::DONT_FORK,
             VmFlags::WIPE_ON_FORK,
             VmFlags::DONT_DUMP,
+            VmFlags::SEALED,
         ];
         let holds = (rights.map(|right| vma.protection.contains(right)).into_iter())
             .chain(rights.map(|right| vma.allowed.contains(right)))
             .chain(vm_flags.map(|one| vma.vm_flags.contains(one)));
-        let names = ["rd ", "wr ", "ex ", "mr ", "mw ", "me ", "sh ", "gd ", "lo ", "dc ", "wf ", "dd "];
+        let names =
+            ["rd ", "wr ", "ex ", "mr ", "mw ", "me ", "sh ", "gd ", "lo ", "dc ", "wf ", "dd ", "sl "];
         let flags: String =
             names.into_iter().zip(holds).filter_map(|(name, holds)| holds.then_some(name)).collect();
         text.extend(format!("VmFlags: {flags}\n").bytes());
@@ -141,10 +204,7 @@ fn describe_vma(text: &mut Vec<u8>, Range { start, end }: Range<u64>, vma: &Vma,
     let [read, write, execute] = [(Protection::READ, 'r'), (Protection::WRITE, 'w'), (Protection::EXEC, 'x')]
         .map(|(right, letter)| if vma.protection.contains(right) { letter } else { '-' });
     let sharing = if vma.is_shared() { 's' } else { 'p' };
-    let (offset, device, inode) = vma.file.as_ref().map_or_else(Default::default, |mapped| {
-        let id = mapped.file.location.inode().id();
-        (mapped.offset_of(start), id.device, id.number)
-    });
+    let (offset, device, inode) = backing_of(vma, start);
     let (major, minor) = (device.major, device.minor);
     let head = format!(
         "{start:08x}-{end:08x} {read}{write}{execute}{sharing} {offset:08x} {major:02x}:{minor:02x} {inode} "

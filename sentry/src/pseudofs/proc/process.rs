@@ -27,7 +27,7 @@ macro_rules! entries_with {
         ("gid_map", Special(0o644, |opener, subject| namespaces::open(opener, subject, Some(IdKind::Group)))),
         ("io", File(0o400, transfers)),
         ("limits", File(0o444, limits)),
-        ("maps", File(0o444, memory::maps)),
+        ("maps", Item::Queried(0o444, memory::maps, memory::query_maps)),
         ("mem", Special(0o600, memory::open)),
         ("mountinfo", Watched(0o444, |_, subject| Ok(fs_context(subject)?.mount_info()), mount_changes)),
         ("mounts", Watched(0o444, |_, subject| Ok(fs_context(subject)?.mounts()), mount_changes)),

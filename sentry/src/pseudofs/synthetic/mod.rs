@@ -56,6 +56,8 @@ pub enum Item<S: 'static> {
     Setting(u32, Generator<S>, fn(&Task, &S, &[u8]) -> SysResult<()>),
     /// A file that can be polled for changes.
     Watched(u32, Generator<S>, fn(&S) -> SysResult<Box<dyn Pollable>>),
+    /// A file that also answers ioctl(2).
+    Queried(u32, Generator<S>, fn(&Task, &S, u32, UserAddr) -> SysResult<u64>),
     /// A file that is not text, and opens itself.
     Special(u32, fn(&Task, &S) -> SysResult<Box<dyn FileOps>>),
     Link(fn(&Task, &S) -> SysResult<LinkTarget>),
@@ -85,7 +87,11 @@ pub struct Series<S: 'static> {
 impl<S> Item<S> {
     fn kind(&self) -> FileKind {
         match self {
-            Self::File(..) | Self::Setting(..) | Self::Watched(..) | Self::Special(..) => FileKind::Regular,
+            Self::File(..)
+            | Self::Setting(..)
+            | Self::Watched(..)
+            | Self::Queried(..)
+            | Self::Special(..) => FileKind::Regular,
             Self::Link(_) => FileKind::Symlink,
             Self::Directory(_) | Self::Numbered(..) | Self::Named(_) => FileKind::Directory,
         }
@@ -96,6 +102,7 @@ impl<S> Item<S> {
             Self::File(mode, _)
             | Self::Setting(mode, ..)
             | Self::Watched(mode, ..)
+            | Self::Queried(mode, ..)
             | Self::Special(mode, _) => *mode,
             Self::Link(_) => 0o777,
             Self::Directory(_) | Self::Named(_) => 0o555,
@@ -276,7 +283,7 @@ impl<S: Subject> Inode for Node<S> {
         let task = Task::of(task);
         match self.item {
             Item::Special(_, open) => open(task, &self.subject),
-            Item::File(..) | Item::Watched(..) if flags.writable() => err(EACCES),
+            Item::File(..) | Item::Watched(..) | Item::Queried(..) if flags.writable() => err(EACCES),
             Item::Watched(_, _, listen) => Ok(Box::new(Generated {
                 changes: Arc::new(listen(&self.subject)?.into()),
                 node: self,
@@ -349,13 +356,26 @@ impl<S: Subject> FileOps for Generated<S> {
     fn as_pollable(&self) -> Option<&dyn Pollable> {
         self.changes.get().map(|changes| &**changes)
     }
+
+    fn ioctl(
+        &self,
+        task: &dyn VfsCaller,
+        _: &crate::vfs::File,
+        request: u32,
+        argument: UserAddr,
+    ) -> SysResult<u64> {
+        let Item::Queried(_, _, query) = self.node.item else { return err(ENOTTY) };
+        query(Task::of(task), &self.node.subject, request, argument)
+    }
 }
 
 impl<S: Subject> Content for Generated<S> {
     fn read_at(&self, task: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
         let task = Task::of(task);
-        let (Item::File(_, generate) | Item::Setting(_, generate, _) | Item::Watched(_, generate, _)) =
-            self.node.item
+        let (Item::File(_, generate)
+        | Item::Setting(_, generate, _)
+        | Item::Watched(_, generate, _)
+        | Item::Queried(_, generate, _)) = self.node.item
         else {
             return err(EINVAL);
         };

@@ -4,7 +4,7 @@ use super::{locks, owner};
 use crate::fd;
 use crate::fs::tmpfs::MemoryFile;
 use crate::kernel::prelude::*;
-use crate::vfs::{File, LockKind};
+use crate::vfs::{File, LockKind, OpenFacts};
 use abi::file::{FileKind, OpenFlags, Seals};
 use abi::raw::general::*;
 use abi::raw::ioctl::{FIGETBSZ, FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, FIOQSIZE};
@@ -12,6 +12,7 @@ use abi::raw::ioctl::{FIOGETOWN, FIOSETOWN, SIOCGPGRP, SIOCSPGRP};
 use abi::{resource::Resource, signal::Signal};
 
 const F_DUPFD_QUERY: u32 = 1027;
+const F_CREATED_QUERY: u32 = 1028;
 
 pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResult<u64> {
     let files = task.files();
@@ -22,6 +23,7 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
             files.insert_from(task, number as usize, file, command == F_DUPFD_CLOEXEC).map(|fd| fd.0 as u64)
         }
         F_DUPFD_QUERY => Ok(Arc::ptr_eq(&file, &files.get_any(Fd(number as i32))?).into()),
+        F_CREATED_QUERY => Ok(file.facts().contains(OpenFacts::CREATED).into()),
         F_GETFD => files.closes_on_exec(fd).map(u64::from),
         F_SETFD => files.set_close_on_exec(fd, number & FD_CLOEXEC != 0).map(|()| 0),
         F_GETFL => Ok((file.flags() - OpenFlags::CLOEXEC).bits().into()),
@@ -106,6 +108,7 @@ pub fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult
             let size = crate::vfs::attributes(&file.location)?.size;
             task.write(argument.cast(), &(size.wrapping_sub(file.position()) as i32))?
         }
+        _ if file.facts().contains(OpenFacts::NO_IOCTL) => return err(EACCES),
         _ => return file.ops().ioctl(task, &file, request, argument),
     }
     Ok(0)

@@ -37,7 +37,8 @@ pub fn name_to_handle_at(
         return err(EOPNOTSUPP);
     }
     let room = Some(task.read(handle)?).filter(|room| *room <= MAX_SIZE).or_errno(EINVAL)?;
-    let id = u64::from(location.mount().id).to_ne_bytes();
+    let mount = location.mount();
+    let id = if flags & UNIQUE_MOUNT_ID == 0 { mount.id.into() } else { mount.unique_id() }.to_ne_bytes();
     task.write_bytes(mount_id, &id[..if flags & UNIQUE_MOUNT_ID == 0 { 4 } else { 8 }])?;
     if room < SIZE {
         return task.write_array(handle, &[SIZE, INVALID]).and(err(EOVERFLOW));

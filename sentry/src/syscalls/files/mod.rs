@@ -4,11 +4,13 @@ mod control;
 mod copy;
 mod descriptors;
 mod directories;
+mod fs_context;
 mod handles;
 mod inotify;
 mod io;
 mod locks;
 mod metadata;
+mod mount_api;
 mod mounts;
 mod names;
 mod open;
@@ -17,6 +19,7 @@ mod status;
 mod storage;
 mod xattr;
 
+pub use fs_context::FsContextRestorer;
 pub(super) use status::stat_of;
 
 use super::table::ArgType;
@@ -31,6 +34,8 @@ const AT: ArgType = ArgType::Flags(super::table::flag_names::<AtFlags>);
 const RWF: ArgType = ArgType::Flags(super::table::flag_names::<IoFlags>);
 const VECTORS: ArgType = ArgType::InArray(16);
 const TWO_TIMES: ArgType = ArgType::In(32);
+const MOUNTABLE: &str = "It mounts tmpfs, proc, sysfs, devpts and mqueue.";
+const OWN_NAMESPACE: &str = "Only of the caller's own namespace.";
 const NO_ACL: &str = "Access control lists are not supported.";
 
 super::table::syscalls! {
@@ -76,6 +81,8 @@ super::table::syscalls! {
     syncfs(Descriptor) => storage::syncfs, Full;
     fadvise64(Descriptor, Long, Long, Int) => storage::fadvise, Full;
     readahead(Descriptor, Long, Size) => storage::readahead, Full;
+    cachestat(Descriptor, In(16), Pointer, Hex) => storage::cachestat,
+        Partial("Only for files in memory. For a file that the host caches it gives EOPNOTSUPP.");
 
     stat(Text, Pointer) => status::stat, Full;
     lstat(Text, Pointer) => status::lstat, Full;
@@ -148,10 +155,19 @@ super::table::syscalls! {
         Partial("Of what host processes do, changes are reported, but not opens and reads.");
     inotify_rm_watch(Descriptor, Int) => inotify::rm_watch, Full;
 
-    mount(Text, Text, Text, Flags(flag_names::<MountFlags>), Text) => mounts::mount,
-        Partial("It mounts tmpfs, proc, sysfs, devpts and mqueue.");
+    mount(Text, Text, Text, Flags(flag_names::<MountFlags>), Text) => mounts::mount, Partial(MOUNTABLE);
     umount2(Text, Hex) => mounts::umount, Partial("MNT_EXPIRE is not supported.");
     pivot_root(Text, Text) => mounts::pivot_root, Full;
+    fsopen(Text, Hex) => fs_context::fsopen, Partial(MOUNTABLE);
+    fspick(Descriptor, Text, Hex) => fs_context::fspick, Full;
+    fsconfig(Descriptor, Int, Text, Text, Int) => fs_context::fsconfig, Partial("An error logs no message.");
+    fsmount(Descriptor, Hex, Hex) => fs_context::fsmount, Full;
+    open_tree(Descriptor, Text, Hex) => mount_api::open_tree, Full;
+    move_mount(Descriptor, Text, Descriptor, Text, Hex) => mount_api::move_mount,
+        Partial("No MOVE_MOUNT_SET_GROUP or MOVE_MOUNT_BENEATH.");
+    mount_setattr(Descriptor, Text, AT, InArray(1), Size) => mount_api::mount_setattr, Partial("No id-mapped mounts.");
+    statmount(In(32), Pointer, Size, Hex) => mount_api::statmount, Partial(OWN_NAMESPACE);
+    listmount(In(32), Pointer, Size, Hex) => mount_api::listmount, Partial(OWN_NAMESPACE);
 }
 
 /// The flags that say how most `*at` calls find their file.

@@ -3,7 +3,7 @@
 use super::{locate, locate_at};
 use crate::fs::tmpfs::Tmpfs;
 use crate::kernel::prelude::*;
-use crate::vfs::{FileSystem, Lookup, Mount, Permissions, Propagation, VfsPath};
+use crate::vfs::{FileSystem, Lookup, Mount, Permissions, Propagation, VfsPath, landlock};
 use crate::{fs, tty};
 use abi::file::{MountFlags, PATH_MAX, mode};
 
@@ -12,7 +12,7 @@ const MAGIC: u64 = 0xc0ed_0000;
 const MAGIC_MASK: u64 = 0xffff_0000;
 const PROPAGATION: MountFlags =
     MountFlags::SHARED.union(MountFlags::PRIVATE).union(MountFlags::SLAVE).union(MountFlags::UNBINDABLE);
-const ACCESS_TIMES: MountFlags =
+pub(super) const ACCESS_TIMES: MountFlags =
     MountFlags::NOATIME.union(MountFlags::NODIRATIME).union(MountFlags::RELATIME);
 
 const MNT_FORCE: u32 = 1;
@@ -27,7 +27,7 @@ fn read_optional_text(task: &Task, text: UserAddr) -> SysResult<Option<Vec<u8>>>
     }
 }
 
-fn check_may_mount(task: &Task) -> SysResult<()> {
+pub(super) fn check_may_mount(task: &Task) -> SysResult<()> {
     task.require_over(&task.fs().namespace().ns, Caps::SYS_ADMIN)
 }
 
@@ -64,6 +64,7 @@ pub fn mount(
     if flags.contains(MountFlags::NOUSER) {
         return err(EINVAL);
     }
+    landlock::check_mounting(&task.credentials())?;
     check_may_mount(task)?;
     let (namespace, recursive) = (task.fs().namespace(), flags.contains(MountFlags::REC));
     let find_source = || {
@@ -75,35 +76,48 @@ pub fn mount(
     } else if flags.contains(MountFlags::BIND) {
         namespace.bind(task, &find_source()?, target, recursive).map(drop)
     } else if flags.intersects(PROPAGATION) {
-        let kind = match flags - MountFlags::REC - MountFlags::SILENT {
-            MountFlags::SHARED => Propagation::Shared,
-            MountFlags::SLAVE => Propagation::Slave,
-            MountFlags::PRIVATE => Propagation::Private,
-            MountFlags::UNBINDABLE => Propagation::Unbindable,
-            _ => return err(EINVAL),
-        };
+        let kind = propagation_of(flags - MountFlags::REC - MountFlags::SILENT)?;
         namespace.set_propagation(task, &target, kind, recursive)
     } else if flags.contains(MountFlags::MOVE) {
         namespace.move_mount(task, &find_source()?, target)
     } else {
         let fs = new_file_system(task, &kind.or_errno(EINVAL)?, &options)?;
         let mount = Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), per_mount_flags(flags))?;
-        if matches!(mount.fs().name(), "proc" | "sysfs") {
-            namespace.check_mount_too_revealing(task, &mount)?;
-        }
+        namespace.check_mount_too_revealing(task, &mount)?;
         namespace.attach(task, &mount, target)
     }
 }
 
+pub(super) fn propagation_of(flag: MountFlags) -> SysResult<Propagation> {
+    Ok(match flag {
+        MountFlags::SHARED => Propagation::Shared,
+        MountFlags::SLAVE => Propagation::Slave,
+        MountFlags::PRIVATE => Propagation::Private,
+        MountFlags::UNBINDABLE => Propagation::Unbindable,
+        _ => return err(EINVAL),
+    })
+}
+
 fn remount(task: &Task, target: &VfsPath, flags: MountFlags, options: &[u8]) -> SysResult<()> {
-    let whole = !flags.contains(MountFlags::BIND);
-    if whole {
-        task.credentials().require_in(target.mount().owner(), Caps::SYS_ADMIN)?;
+    let (whole, mut new) = (!flags.contains(MountFlags::BIND), per_mount_flags(flags));
+    if !flags.intersects(ACCESS_TIMES | MountFlags::STRICTATIME) {
+        new = (new - ACCESS_TIMES) | (target.mount().flags() & ACCESS_TIMES);
     }
-    let mut resize = None;
-    let current = target.mount().fs().options();
-    for option in str::from_utf8(options).or_errno(EINVAL)?.split(',').filter(|_| whole) {
-        let tmpfs = (target.mount().fs() as &dyn std::any::Any).downcast_ref::<Tmpfs>();
+    let set_flags = || task.fs().namespace().remount(target, new, whole);
+    if whole { reconfigure(task, target.mount(), options, set_flags) } else { set_flags() }
+}
+
+/// Changes the options of a mount's file system. `set_flags` runs once they are known to be valid.
+pub(super) fn reconfigure(
+    task: &Task,
+    mount: &Mount,
+    options: &[u8],
+    set_flags: impl FnOnce() -> SysResult<()>,
+) -> SysResult<()> {
+    task.credentials().require_in(mount.owner(), Caps::SYS_ADMIN)?;
+    let (mut resize, current) = (None, mount.fs().options());
+    for option in str::from_utf8(options).or_errno(EINVAL)?.split(',') {
+        let tmpfs = (mount.fs() as &dyn std::any::Any).downcast_ref::<Tmpfs>();
         match (tmpfs, option.split_once('=')) {
             _ if option.is_empty() || current.split(',').any(|current| current == option) => {}
             (Some(tmpfs), Some(("size", size))) => {
@@ -114,17 +128,16 @@ fn remount(task: &Task, target: &VfsPath, flags: MountFlags, options: &[u8]) -> 
             _ => return Err(unsupported("changing this option of a file system", EINVAL)),
         }
     }
-    let mut new = per_mount_flags(flags);
-    if !flags.intersects(ACCESS_TIMES | MountFlags::STRICTATIME) {
-        new = (new - ACCESS_TIMES) | (target.mount().flags() & ACCESS_TIMES);
-    }
-    task.fs().namespace().remount(target, new, whole)?;
+    set_flags()?;
     resize.map_or(Ok(()), |(tmpfs, size)| tmpfs.resize(size))
 }
 
-fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dyn FileSystem>> {
+pub(super) fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dyn FileSystem>> {
     match kind {
-        b"tmpfs" => Ok(new_tmpfs(task, str::from_utf8(options).or_errno(EINVAL)?)?),
+        b"tmpfs" => {
+            let (root, size) = parse_tmpfs_options(task, str::from_utf8(options).or_errno(EINVAL)?)?;
+            Ok(Tmpfs::new(&task.kernel.memory_files, root, size)?)
+        }
         b"proc" => task
             .require_over(&task.process.pids.ns, Caps::SYS_ADMIN)
             .map(|()| crate::pseudofs::proc::new(task)),
@@ -140,7 +153,12 @@ fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dy
     }
 }
 
-fn new_tmpfs(task: &Task, options: &str) -> SysResult<Arc<Tmpfs>> {
+pub(super) fn check_options(task: &Task, kind: &str, options: &str) -> SysResult<()> {
+    if kind == "tmpfs" { parse_tmpfs_options(task, options).map(drop) } else { Ok(()) }
+}
+
+/// The permissions of the root, and the size.
+fn parse_tmpfs_options(task: &Task, options: &str) -> SysResult<(Permissions, Option<u64>)> {
     let who = task.credentials();
     let (mut root, mut size) = (Permissions { mode: 0o1777, uid: who.uid.fs, gid: who.gid.fs }, None);
     for option in options.split(',').filter(|option| !option.is_empty()) {
@@ -153,7 +171,7 @@ fn new_tmpfs(task: &Task, options: &str) -> SysResult<Arc<Tmpfs>> {
             _ => return Err(unsupported("this option of tmpfs", EINVAL)),
         }
     }
-    Tmpfs::new(&task.kernel.memory_files, root, size)
+    Ok((root, size))
 }
 
 /// Bytes, with a binary suffix or as a percentage of `memory`, rounded up to pages.
@@ -178,6 +196,7 @@ pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
     let lookup = if flags & UMOUNT_NOFOLLOW != 0 { Lookup::NO_FOLLOW } else { Lookup::empty() };
     let target = locate_at(task, Fd::CWD, path, lookup)?;
     check_may_mount(task)?;
+    landlock::check_mounting(&task.credentials())?;
     if flags & MNT_EXPIRE != 0 {
         return Err(unsupported("MNT_EXPIRE", EINVAL));
     }
@@ -190,6 +209,7 @@ pub fn pivot_root(task: &Task, new_root: UserPath, put_old: UserPath) -> SysResu
     check_may_mount(task)?;
     let directory = |path| Some(locate(task, path)?).filter(VfsPath::is_directory).or_errno(ENOTDIR);
     let (new_root, put_old) = (directory(new_root)?, directory(put_old)?);
+    landlock::check_mounting(&task.credentials())?;
     let context = task.fs();
     let (namespace, root) = (context.namespace(), context.root());
     namespace.pivot(&root, &new_root, put_old)?;

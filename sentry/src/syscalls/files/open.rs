@@ -4,7 +4,6 @@ use crate::fs::tmpfs;
 use crate::kernel::prelude::*;
 use crate::vfs;
 use abi::file::{NAME_MAX, OpenFlags, OpenHow, ResolveFlags, Seals, mode};
-use abi::memory::PAGE_SIZE;
 use abi::raw::general::{MFD_ALLOW_SEALING, MFD_CLOEXEC, MFD_EXEC, MFD_HUGETLB, MFD_NOEXEC_SEAL};
 
 pub async fn open(task: &Task, path: UserPath, flags: OpenFlags, mode: u32) -> SysResult<Fd> {
@@ -26,13 +25,7 @@ pub async fn openat2(
     how: UserPtr<OpenHow>,
     size: usize,
 ) -> SysResult<Fd> {
-    let extension = size.checked_sub(size_of::<OpenHow>()).or_errno(EINVAL)?;
-    if size as u64 > PAGE_SIZE
-        || task.read_array(how.at(1)?.addr().cast::<u8>(), extension)?.iter().any(|it| *it != 0)
-    {
-        return err(E2BIG);
-    }
-    let how = task.read(how)?;
+    let how = task.read_extensible(how, size, size_of::<OpenHow>())?;
     let flags = u32::try_from(how.flags).ok().and_then(OpenFlags::from_bits).or_errno(EINVAL)?;
     let resolve = ResolveFlags::from_bits(how.resolve).or_errno(EINVAL)?;
     let creates = flags.intersects(OpenFlags::CREAT | OpenFlags::TMPFILE);

@@ -7,7 +7,7 @@ use crate::vfs::{self, Access, Attributes, LinkTarget, Lookup, VfsPath, Walk};
 use abi::file::{AtFlags, FileKind, MountFlags, NAME_MAX, Stat, StatFs, Statx};
 use abi::memory::PAGE_SIZE;
 use abi::raw::general::{
-    STATX__RESERVED, STATX_ATTR_MOUNT_ROOT, STATX_BASIC_STATS, STATX_BTIME, STATX_MNT_ID,
+    STATX__RESERVED, STATX_ATTR_MOUNT_ROOT, STATX_BASIC_STATS, STATX_BTIME, STATX_MNT_ID, STATX_MNT_ID_UNIQUE,
 };
 
 const SYNC_FLAGS: AtFlags = AtFlags::FORCE_SYNC.union(AtFlags::DONT_SYNC);
@@ -69,8 +69,12 @@ pub fn statx(
     }
     let found = walk_for_stat(task, at, path, flags)?;
     let file = found.inode().attributes()?;
+    let (id_mask, mount_id) = match mask & STATX_MNT_ID_UNIQUE {
+        0 => (STATX_MNT_ID, found.mount().id.into()),
+        unique => (unique, found.mount().unique_id()),
+    };
     let statx = Statx {
-        mask: STATX_BASIC_STATS | STATX_MNT_ID | file.btime.map_or(0, |_| STATX_BTIME),
+        mask: STATX_BASIC_STATS | id_mask | file.btime.map_or(0, |_| STATX_BTIME),
         block_size: PAGE_SIZE as u32,
         attributes: if found.is_mount_root() { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
         attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
@@ -87,7 +91,7 @@ pub fn statx(
         modified: file.modified,
         rdev: [file.rdev.major, file.rdev.minor],
         device: [file.id.device.major, file.id.device.minor],
-        mount_id: found.mount().id.into(),
+        mount_id,
         ..Statx::default()
     };
     task.write(pointer, &statx)

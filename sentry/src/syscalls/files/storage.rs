@@ -2,9 +2,11 @@
 
 use super::{locate, non_negative};
 use crate::fd;
+use crate::fs::tmpfs::MemoryFile;
 use crate::kernel::prelude::*;
 use crate::vfs::metadata;
 use abi::file::FileKind;
+use abi::memory::{PAGE_SIZE, page_down, page_up};
 use abi::raw::general::*;
 
 const SYNC_FILE_RANGE_WAIT_AFTER: u32 = 4;
@@ -90,4 +92,34 @@ pub fn readahead(task: &Task, fd: Fd, _offset: i64, length: i64) -> SysResult<()
         return err(EBADF);
     }
     if file.content().is_none() || length < 0 { err(EINVAL) } else { Ok(()) }
+}
+
+/// The pages of a file in memory are all in the cache, and are never dirty or evicted.
+pub fn cachestat(
+    task: &Task,
+    fd: Fd,
+    range: UserPtr<[u64; 2]>,
+    out: UserPtr<[u64; 5]>,
+    flags: u32,
+) -> SysResult<()> {
+    let (file, [offset, length]) = (task.files().get(fd)?, task.read(range)?);
+    let content = file
+        .content()
+        .filter(|_| file.location.mount().fs().is_stored() || file.downcast::<MemoryFile>().is_some());
+    if content.is_some() && file.downcast::<MemoryFile>().is_none() {
+        return Err(unsupported("cachestat of a file that the host caches", EOPNOTSUPP));
+    }
+    if flags != 0 {
+        return err(EINVAL);
+    }
+    let end = if length == 0 { u64::MAX } else { offset.saturating_add(length) };
+    let (mut next, mut pages) = (page_down(offset), 0);
+    while let Some((content, start)) = content.and_then(|it| Some((it, it.next_extent(next, false).ok()?)))
+        && page_down(start) < end
+    {
+        next = page_up(content.next_extent(start, true)?.clamp(start + 1, end.max(start + 1)))
+            .or_errno(EOVERFLOW)?;
+        pages += (next - page_down(start)) / PAGE_SIZE;
+    }
+    task.write(out, &[pages, 0, 0, 0, 0])
 }

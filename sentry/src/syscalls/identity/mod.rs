@@ -2,6 +2,9 @@
 
 mod capabilities;
 mod ids;
+mod landlock;
+
+const NO_LABELS: &str = "No security module gives a process a label.";
 
 super::table::syscalls! {
     getuid() => ids::getuid, Full;
@@ -22,4 +25,11 @@ super::table::syscalls! {
     setgroups(Int, Pointer) => ids::setgroups, Full;
     capget(In(8), Pointer) => capabilities::capget, Full;
     capset(In(8), Pointer) => capabilities::capset, Full;
+
+    landlock_create_ruleset(InArray(1), Size, Hex) => landlock::create_ruleset, Full;
+    landlock_add_rule(Descriptor, Int, In(16), Hex) => landlock::add_rule, Full;
+    landlock_restrict_self(Descriptor, Hex) => landlock::restrict_self, Full;
+    lsm_list_modules(Pointer, In(4), Hex) => landlock::list_modules, Full;
+    lsm_get_self_attr(Int) => landlock::self_attribute, Refused(NO_LABELS);
+    lsm_set_self_attr(Int) => landlock::self_attribute, Refused(NO_LABELS);
 }

@@ -3,7 +3,7 @@
 mod numa;
 
 use crate::kernel::prelude::*;
-use crate::mm::{MapRequest, page_range};
+use crate::mm::{MapRequest, VmFlags, page_range};
 use abi::memory::{MapFlags, Protection, RemapFlags, is_page_aligned, page_down, page_up};
 use abi::raw::general as raw;
 use abi::resource::Resource;
@@ -13,6 +13,7 @@ super::table::syscalls! {
     munmap(Pointer, Size) => munmap.await, Full;
     mprotect(Pointer, Size, Flags(flag_names::<Protection>)) => mprotect.await, Full;
     mremap(Pointer, Size, Size, Flags(flag_names::<RemapFlags>), Pointer) => mremap.await, Partial("MREMAP_DONTUNMAP is for private anonymous memory only.");
+    mseal(Pointer, Size, Hex) => mseal.await, Full;
     brk(Pointer) => brk.await, Full;
     madvise(Pointer, Size, Int) => madvise.await, Partial("No merging, poisoning or guard regions.");
     msync(Pointer, Size, Hex) => msync, Full;
@@ -106,6 +107,13 @@ async fn mremap(
         return err(EINVAL);
     }
     task.memory()?.remap(task, old, size, flags, target.0).await.map(UserAddr)
+}
+
+async fn mseal(task: &Task, address: UserAddr, length: u64, flags: u64) -> SysResult<()> {
+    match page_range(address, length).ok().filter(|_| flags == 0).or_errno(EINVAL)? {
+        range if range.is_empty() => Ok(()),
+        range => task.memory()?.mark(task, range, |flags| *flags |= VmFlags::SEALED).await,
+    }
 }
 
 async fn brk(task: &Task, address: UserAddr) -> SysResult<UserAddr> {

@@ -1,10 +1,11 @@
-//! futex(2) and futex_waitv(2).
+//! futex(2), and the later calls that each do one of its operations.
 
 use crate::kernel::futex::{Futex, MATCH_ANY, update_word};
 use crate::kernel::prelude::*;
 use crate::kernel::time::Clock;
 use abi::raw::general::*;
 use abi::time::Timespec;
+use platform::runtime::Instant;
 
 /// `fourth` is a timeout or a second count, by the operation.
 pub async fn futex(
@@ -92,23 +93,67 @@ pub async fn futex_waitv(
     if flags != 0 || entries.is_null() || !(1..=FUTEX_WAITV_MAX).contains(&count) {
         return err(EINVAL);
     }
+    let deadline = read_deadline(task, timeout, clock)?;
+    let futexes = task.read_array(entries, count as usize)?.into_iter().map(|entry| decode(task, entry));
+    task.kernel.futexes.wait_for_any(task, &futexes.collect::<SysResult<Vec<_>>>()?, deadline).await
+}
+
+fn read_deadline(task: &Task, timeout: UserPtr<Timespec>, clock: u32) -> SysResult<Option<Instant>> {
     let clock = match clock {
         CLOCK_REALTIME => Clock::REALTIME,
         _ if clock == CLOCK_MONOTONIC || timeout.is_null() => Clock::monotonic(task.kernel),
         _ => return err(EINVAL),
     };
-    let deadline =
-        task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?.map(|it| clock.instant_of(it));
-    let decode = |[expected, address, flags]: [u64; 3]| {
-        if flags & !u64::from(FUTEX2_PRIVATE) != FUTEX2_SIZE_U32.into() {
-            return err(EINVAL);
-        }
-        let expected = u32::try_from(expected).or_errno(EINVAL)?;
-        Ok((Futex::new(task, UserAddr(address), flags & u64::from(FUTEX2_PRIVATE) != 0)?, expected))
-    };
-    let futexes =
-        task.read_array(entries, count as usize)?.into_iter().map(decode).collect::<SysResult<Vec<_>>>()?;
-    task.kernel.futexes.wait_for_any(task, &futexes, deadline).await
+    Ok(task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?.map(|it| clock.instant_of(it)))
+}
+
+/// A `struct futex_waitv`: the futex, and its value.
+fn decode(task: &Task, [value, address, flags]: [u64; 3]) -> SysResult<(Futex, u32)> {
+    if flags & !u64::from(FUTEX2_PRIVATE) != FUTEX2_SIZE_U32.into() {
+        return err(EINVAL);
+    }
+    let value = u32::try_from(value).or_errno(EINVAL)?;
+    Ok((Futex::new(task, UserAddr(address), flags & u64::from(FUTEX2_PRIVATE) != 0)?, value))
+}
+
+fn check_mask(mask: u64) -> SysResult<u32> {
+    u32::try_from(mask).ok().filter(|mask| *mask != 0).or_errno(EINVAL)
+}
+
+pub async fn futex_wait(
+    task: &Task,
+    address: u64,
+    value: u64,
+    mask: u64,
+    flags: u32,
+    timeout: UserPtr<Timespec>,
+    clock: u32,
+) -> SysResult<()> {
+    let (mask, deadline) = (check_mask(mask)?, read_deadline(task, timeout, clock)?);
+    let (futex, value) = decode(task, [value, address, flags.into()])?;
+    task.kernel.futexes.wait(task, futex, value, mask, deadline).await
+}
+
+pub fn futex_wake(task: &Task, address: u64, mask: u64, count: i32, flags: u32) -> SysResult<usize> {
+    let (mask, (futex, _)) = (check_mask(mask)?, decode(task, [0, address, flags.into()])?);
+    // Unlike futex(2), it wakes none when it is asked for none.
+    match if count == 0 { 0 } else { task.kernel.futexes.wake(futex, mask, count.max(1) as usize) } {
+        0 => futex.check_backed(task).map(|()| 0),
+        woken => Ok(woken),
+    }
+}
+
+pub fn futex_requeue(
+    task: &Task,
+    pair: UserPtr<[[u64; 3]; 2]>,
+    flags: u32,
+    to_wake: i32,
+    to_move: i32,
+) -> SysResult<usize> {
+    let [from, to] = task.read_optional(pair)?.filter(|_| flags == 0).or_errno(EINVAL)?;
+    let ((from, expected), (to, _)) = (decode(task, from)?, decode(task, to)?);
+    let [Ok(to_wake), Ok(to_move)] = [to_wake, to_move].map(usize::try_from) else { return err(EINVAL) };
+    task.kernel.futexes.requeue(task, [from, to], Some(expected), to_wake, to_move)
 }
 
 /// Changes the word as `FUTEX_WAKE_OP` encodes, and makes its comparison of the old value.

@@ -56,5 +56,8 @@ super::table::syscalls! {
     kcmp(Int, Int, Int, Int, Int) => inspect::kcmp, Partial("No epoll targets.");
     futex(Pointer, Hex, Int, In(16), Pointer, Hex) => futex::futex.await, Partial("Priority-inheriting locks work, but change no priority.");
     futex_waitv(InArray(24), Int, Hex, In(16), Int) => futex::futex_waitv.await, Full;
+    futex_wait(Pointer, Hex, Hex, Hex, In(16), Int) => futex::futex_wait.await, Full;
+    futex_wake(Pointer, Hex, Int, Hex) => futex::futex_wake, Full;
+    futex_requeue(In(48), Hex, Int, Int) => futex::futex_requeue, Full;
     membarrier(Hex, Hex) => membarrier::membarrier.await, Partial("No restartable sequences.");
 }

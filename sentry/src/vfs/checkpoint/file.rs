@@ -54,6 +54,8 @@ pub fn reopen(location: &VfsPath, flags: OpenFlags, loader: &Loader) -> Result<B
 pub struct FileRecord {
     path: PathRecord,
     flags: u32,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    facts: String,
     position: u64,
     /// The record of what kind of file it is.
     ops: Ref,
@@ -132,6 +134,7 @@ impl Save for File {
         Ok(FileRecord {
             path: self.location.save(saver),
             flags: self.flags().bits(),
+            facts: flag_names(self.facts()),
             position: self.position(),
             ops: self.ops().save(saver)?,
             is_named: self.vfs.get().is_some(),
@@ -157,6 +160,7 @@ impl Save for File {
             record.position <= MAX_OFFSET || !file.location.mount.fs().is_stored(),
             "a file's position is not valid",
         )?;
+        file.set_facts(parse_flags(&record.facts)?);
         file.position.store(record.position, Relaxed);
         if record.is_named {
             file.vfs.get_or_init(|| task.vfs());

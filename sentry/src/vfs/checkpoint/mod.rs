@@ -8,6 +8,7 @@ pub use attributes::{AttributesRecord, restore_kind};
 pub use file::{REOPENED, RestoreSignalTarget, cannot_restore, save_reopened};
 pub use mount::PathRecord;
 
+use super::landlock::{Ruleset, RulesetFile};
 use super::{FileOps, FileSystem, Inode, Mount, Vfs, VfsPath};
 use crate::checkpoint::*;
 use crate::prelude::*;
@@ -119,6 +120,7 @@ impl Restorer for VfsRestorer {
             REOPENED => file::reopen(location, flags, loader)?,
             super::OpenDirectory::KIND => Box::new(super::OpenDirectory::restore(number, loader)?),
             super::inotify::Inotify::KIND => Box::new(super::inotify::Inotify::restore(number, loader)?),
+            Ruleset::KIND => Box::new(RulesetFile(loader.object(number)?)),
             _ => return Ok(None),
         }))
     }

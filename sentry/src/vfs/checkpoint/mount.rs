@@ -145,6 +145,8 @@ pub struct MountRecord {
     flags: u64,
     locked_flags: Option<u64>,
     is_locked: bool,
+    #[serde(default)]
+    is_attachable: bool,
     peer_group: Option<Ref>,
     /// Each mount on it, with the dentry that it covers.
     children: Children,
@@ -184,6 +186,7 @@ impl Save for Mount {
             flags: self.flags().bits(),
             locked_flags,
             is_locked: self.is_pinned(),
+            is_attachable: self.is_attachable(),
             peer_group: self.group().map(|group| saver.object(&group)),
             children: self
                 .children()
@@ -200,6 +203,9 @@ impl Save for Mount {
         let mount = Self::with_id(task.vfs(), record.id, super_block, root, flags, Some(charge));
         *mount.inherited_flags.lock() = record.locked_flags.map(MountFlags::from_bits_truncate);
         mount.is_pinned.store(record.is_locked, Relaxed);
+        if record.is_attachable {
+            mount.allow_attachment();
+        }
         mount.join(loader.optional(record.peer_group)?);
         loader.context.state::<Parents>().0.push((mount.clone(), record.children));
         loader.later(attach_children);

@@ -17,6 +17,7 @@ use crate::fd::report_count;
 use crate::net::{Address, Common, NetCaller, OptionValue, Outgoing, Received, Socket, Stack};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
+use abi::landlock::AccessNet;
 use abi::poll::Events;
 use abi::raw::ioctl::{FIONREAD, SIOCATMARK, TIOCOUTQ};
 use abi::raw::net::{IP_MTU, IPV6_MTU, IPV6_V6ONLY, TCP_CONGESTION, TCP_INFO, TCP_MAXSEG};
@@ -30,6 +31,8 @@ pub const TCP_SEND_BUFFER: usize = 2_626_560;
 pub const TCP_RECEIVE_BUFFER: usize = 131_072;
 /// The size of the IP and TCP headers, with timestamps.
 const HEADERS: u32 = 52;
+/// Linux keeps a segment within half of the first window, so `TCP_MAXSEG` can be set to what it has given.
+const MAX_SEGMENT: u32 = 32_741;
 /// The algorithm that every Linux has, padded to `TCP_CA_NAME_MAX`.
 const CONGESTION_CONTROL: &[u8; 16] = b"reno\0\0\0\0\0\0\0\0\0\0\0\0";
 
@@ -238,6 +241,12 @@ impl TcpSocket {
     }
 }
 
+/// The port is at the same place in the addresses of both families. One that is too short is refused later.
+fn check_port(task: &dyn VfsCaller, address: &[u8], access: AccessNet) -> SysResult<()> {
+    let [_, _, high, low, ..] = *address else { return Ok(()) };
+    crate::vfs::landlock::check_port(&task.credentials(), u16::from_be_bytes([high, low]), access)
+}
+
 impl Listed for TcpSocket {
     fn summary(&self, transport: Transport) -> Option<Summary> {
         let state = self.state.read();
@@ -262,6 +271,7 @@ impl Socket for TcpSocket {
     }
 
     fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
+        check_port(task, address, AccessNet::BIND_TCP)?;
         let bind_address = ports::parse_bind_address(task, &self.common, address)?;
         let mut state = self.state.write();
         if state.binding.is_some() {
@@ -270,13 +280,14 @@ impl Socket for TcpSocket {
         self.binding(&mut state, bind_address.address).map(drop)
     }
 
-    fn connect(&self, _task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
+    fn connect(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         let state = &mut *self.state.write();
         if address::family_of(address)? == AF_UNSPEC {
             self.disconnect(state, true);
             self.common.queue.notify_all();
             return Ok(());
         }
+        check_port(task, address, AccessNet::CONNECT_TCP)?;
         match &state.phase {
             Phase::Idle => {
                 let (peer, old) = (address::decode(self.common.family, address)?, state.binding.clone());
@@ -406,7 +417,9 @@ impl Socket for TcpSocket {
         match (level, name) {
             (TCP, TCP_INFO) => Ok(OptionValue::of(&self.information(&state))),
             (TCP, TCP_CONGESTION) => Ok(OptionValue::of(CONGESTION_CONTROL)),
-            (TCP, TCP_MAXSEG) if let Ok(mtu) = self.mtu(&state) => Ok(OptionValue::of(&(mtu - HEADERS))),
+            (TCP, TCP_MAXSEG) if let Ok(mtu) = self.mtu(&state) => {
+                Ok(OptionValue::of(&MAX_SEGMENT.min(mtu - HEADERS)))
+            }
             (IP, IP_MTU) | (IPV6, IPV6_MTU) => Ok(OptionValue::of(&self.mtu(&state)?)),
             _ => self.common.inet_option(level, name, room),
         }
