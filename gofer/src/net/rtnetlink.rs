@@ -40,10 +40,11 @@ impl RouteSocket {
         parse: impl Fn(&[u8]) -> Option<T>,
     ) -> SysResult<Vec<T>> {
         rustix::io::write(&self.0, &request.finish(flag::REQUEST | flags, 0, 0))?;
-        let (mut found, mut buffer) = (Vec::new(), vec![0; MAX_DATAGRAM]);
+        let (mut found, mut buffer) = (Vec::new(), Vec::with_capacity(MAX_DATAGRAM));
         loop {
-            let count = rustix::io::read(&self.0, &mut buffer)?;
-            for (header, body) in messages(&buffer[..count]) {
+            buffer.clear();
+            rustix::io::read(&self.0, rustix::buffer::spare_capacity(&mut buffer))?;
+            for (header, body) in messages(&buffer) {
                 match (header.kind, Attributes::after::<i32>(body)) {
                     (kind::DONE | kind::ERROR, Some((error @ ..0, _))) => {
                         return Err(Errno::from_raw(-error));
