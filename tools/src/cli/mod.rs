@@ -212,16 +212,19 @@ impl Cli {
                 .filter(|it| *it == "-no-subreaper")
                 .for_each(|it| *it = "--no-subreaper".into());
         }
-        Self::parse_one_verb(&arguments).map_or_else(|| Self::try_parse_from(arguments), Ok).map_err(|error| {
-            let _ = error.print();
-            if error.use_stderr() { OWN_FAILURE } else { 0 }
-        })
+        Self::parse_one_verb(&arguments).map_or_else(|| Self::try_parse_from(arguments), Ok).map_err(
+            |error| {
+                let _ = error.print();
+                if error.use_stderr() { OWN_FAILURE } else { 0 }
+            },
+        )
     }
 
     /// Parses as if the first verb that is named were the only one. With all of them, clap copies the global options to
     /// each, which leaves the heap of every sandbox's processes full of holes.
     fn parse_one_verb(arguments: &[OsString]) -> Option<Self> {
-        let name = arguments.iter().skip(1).filter_map(|it| it.to_str()).find(|it| Verb::has_subcommand(it))?;
+        let name =
+            arguments.iter().skip(1).filter_map(|it| it.to_str()).find(|it| Verb::has_subcommand(it))?;
         let verb = Verb::augment_subcommands(Command::new("")).find_subcommand(name)?.clone();
         let command = Global::augment_args(Command::new("cloison")).subcommand(verb);
         Self::from_arg_matches_mut(&mut command.try_get_matches_from(arguments).ok()?).ok()
