@@ -7,7 +7,7 @@ void fail(const char *file, int line, const char *format, ...) {
   int error = errno;
   va_list arguments;
   va_start(arguments, format);
-  printf("  %s:%d: ", basename(file), line);
+  printf("#  %s:%d: ", basename(file), line);
   errno = error;
   vprintf(format, arguments);
   puts("");

@@ -26,6 +26,7 @@ enum { PAGE = 4096, SKIPPED = 77 };
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
 
 extern const char *test_name;
+extern int is_tap;
 void add_test(const char *file, const char *name, void (*run)(void));
 _Noreturn void fail(const char *file, int line, const char *format, ...);
 
@@ -34,7 +35,7 @@ _Noreturn void fail(const char *file, int line, const char *format, ...);
   __attribute__((constructor)) static void add_##name(void) { add_test(__FILE__, #name, name); } \
   static void name(void)
 
-#define SKIP(why) (printf("SKIP %s: %s\n", test_name, why), exit(SKIPPED))
+#define SKIP(why) (printf(is_tap ? "ok - %s # SKIP %s\n" : "SKIP %s: %s\n", test_name, why), exit(SKIPPED))
 #define CHECK(holds) ((holds) ? (void)0 : fail(__FILE__, __LINE__, "%s (errno %d)", #holds, errno))
 #define EQUAL(got, wanted) ({ \
   long got_ = (long)(got), wanted_ = (long)(wanted); \

@@ -13,10 +13,10 @@ pub fn install(scene: &Scene) {
 }
 
 /// The command for a further run, which leaves out the slow tests that `in_the_workspace` has settled: one that uses no
-/// file, and on ptrace those of the fast paths in patched code.
+/// file, and on ptrace those of single syscalls and of the fast paths in patched code.
 pub fn further_run(scene: &Scene) -> String {
     let (workspace, repeated) =
-        (scene.workspace.display(), if scene.platform == "ptrace" { "-repeated." } else { "" });
+        (scene.workspace.display(), if scene.platform == "ptrace" { "-repeated. -syscall." } else { "" });
     format!(
         "{workspace}/conformance --expected-failures {workspace}/expected -memory.an_area_cannot_be_split {repeated}"
     )
@@ -35,6 +35,21 @@ fn on_linux() {
     Scene::for_each_caller("none", |scene| {
         install(scene);
         report(scene.host_shell("./conformance"));
+    });
+}
+
+#[test]
+fn every_supported_syscall_has_a_case() {
+    Scene::for_each_caller("none", |scene| {
+        install(scene);
+        let (tests, reference) =
+            (scene.host_shell("./conformance --list").output(), sentry::syscall_reference());
+        let section = |title| reference.split("\n## ").find(|it| it.starts_with(title)).unwrap();
+        let in_part = section("In part").lines().filter_map(|row| row.split('`').nth(1));
+        let supported = Vec::from_iter(section("In full").split('`').skip(1).step_by(2).chain(in_part));
+        assert!(supported.contains(&"read") && supported.contains(&"mount"));
+        let lacks_case = |name: &&str| !tests.lines().any(|test| test.strip_prefix("syscall.") == Some(name));
+        assert_eq!(Vec::from_iter(supported.into_iter().filter(lacks_case)), [""; 0]);
     });
 }
 

@@ -414,7 +414,7 @@ pub(super) fn next_entry(task: &Task, directory: &File) -> SysResult<Option<(Vec
             is_wanted
         });
     // The directory has been removed.
-    if read == Err(ENOENT) { Ok(None) } else { read.map(|()| entry) }
+    if read == Err(ENOENT) { Ok(None) } else { read.map(|_| entry) }
 }
 
 /// As `rm -r`. It follows no link, and stops at the first error.

@@ -28,13 +28,13 @@ impl FileOps for OpenDirectory {
 
 impl OpenDirectory {
     /// Passes entries from the file's position on to `accept`, until it refuses one. `accept` is given the name, the
-    /// inode number, the file type and the position after the entry.
+    /// inode number, the file type and the position after the entry. Returns the position that it started at.
     pub fn read(
         &self,
         task: &dyn VfsCaller,
         file: &File,
         mut accept: impl FnMut(&[u8], u64, FileKind, u64) -> bool,
-    ) -> SysResult<()> {
+    ) -> SysResult<u64> {
         let _guard = file.position_lock.lock();
         let (location, start) = (&file.location, file.position());
         if location.dentry.is_deleted() {
@@ -61,6 +61,12 @@ impl OpenDirectory {
         let count = (start..).take_while(|position| offer(*position)).count();
         file.position.store(start + count as u64, Relaxed);
         file.report(InotifyMask::ACCESS);
-        Ok(())
+        Ok(start)
+    }
+
+    /// Has the next `read` give the entries again that the guest could not be given.
+    pub fn go_back(&self, file: &File, position: u64) {
+        let _guard = file.position_lock.lock();
+        file.position.store(position, Relaxed);
     }
 }

@@ -23,7 +23,7 @@ fn read_entries(task: &Task, fd: Fd, address: UserAddr, size: u32, kind_first: b
     let directory = file.downcast::<OpenDirectory>().or_errno(ENOTDIR)?;
     with_scratch(size as usize, |buffer| {
         let (mut used, mut is_full) = (0, false);
-        directory.read(task, &file, |name, number, kind, next| {
+        let start = directory.read(task, &file, |name, number, kind, next| {
             let length = (HEADER_SIZE + name.len() + 2).next_multiple_of(8);
             let Some(record) = buffer.get_mut(used..used + length) else {
                 is_full = true;
@@ -41,10 +41,11 @@ fn read_entries(task: &Task, fd: Fd, address: UserAddr, size: u32, kind_first: b
             true
         })?;
         if used == 0 && is_full {
-            err(EINVAL)
-        } else {
-            task.write_bytes(address, &buffer[..used]).map(|()| used)
+            return err(EINVAL);
         }
+        task.write_bytes(address, &buffer[..used])
+            .inspect_err(|_| directory.go_back(&file, start))
+            .map(|()| used)
     })
 }
 

@@ -89,9 +89,17 @@ pub fn sched_setscheduler(task: &Task, tid: Pid, policy: u32, priority: UserPtr<
     if priority != 0 {
         return err(EPERM);
     }
-    check_owner(task, &target)?;
+    check_policy_change(task, &target, policy)?;
     target.info.lock().scheduling.policy = policy;
     Ok(())
+}
+
+fn check_policy_change(task: &Task, target: &Task, policy: u32) -> SysResult<()> {
+    let old = target.info.lock().scheduling.policy;
+    if old & !policy & SCHED_RESET_ON_FORK != 0 {
+        task.credentials().require(Caps::SYS_NICE)?;
+    }
+    check_owner(task, target)
 }
 
 pub fn sched_getparam(task: &Task, tid: Pid, priority: UserPtr<i32>) -> SysResult<()> {
@@ -202,12 +210,16 @@ pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32
     if priority != 0 || policy == SCHED_DEADLINE {
         return err(EPERM);
     }
-    check_owner(task, &target)?;
+    let reset = match flags {
+        _ if flags & KEEP_POLICY != 0 => target.info.lock().scheduling.policy & SCHED_RESET_ON_FORK,
+        _ if flags & RESET_ON_FORK != 0 => SCHED_RESET_ON_FORK,
+        _ => 0,
+    };
+    check_policy_change(task, &target, policy | reset)?;
     if flags & KEEP_PARAMETERS == 0 && policy != SCHED_IDLE {
         setpriority(task, PRIO_PROCESS, tid as u32, nice as i32).or_errno(EPERM)?;
     }
-    target.info.lock().scheduling.policy =
-        policy | if flags & RESET_ON_FORK == 0 { 0 } else { SCHED_RESET_ON_FORK };
+    target.info.lock().scheduling.policy = policy | reset;
     Ok(())
 }
 

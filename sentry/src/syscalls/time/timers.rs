@@ -99,6 +99,9 @@ pub fn timerfd_create(task: &Task, clock: u32, flags: OpenFlags) -> SysResult<Fd
     if !clocks.contains(&clock) || !(OpenFlags::CLOEXEC | OpenFlags::NONBLOCK).contains(flags) {
         return err(EINVAL);
     }
+    if matches!(clock, raw::CLOCK_REALTIME_ALARM | raw::CLOCK_BOOTTIME_ALARM) {
+        task.credentials().require(Caps::WAKE_ALARM)?;
+    }
     let timer = TimerFd::new(timer_clock(task, clock as i32)?);
     let file =
         File::anonymous(task, "anon_inode:[timerfd]", flags & OpenFlags::NONBLOCK | OpenFlags::RDWR, timer);
