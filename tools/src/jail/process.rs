@@ -139,10 +139,23 @@ pub fn serve_in_child(serve: fn(std::os::fd::OwnedFd)) -> Result<std::os::fd::Ow
     }
 }
 
-/// Gives the heap's free pages back to the host. Children would otherwise keep them too, for as long as they live.
-pub fn trim_heap() {
-    // SAFETY: it has no precondition.
-    unsafe { libc::malloc_trim(0) };
+/// Gives the host back the pages that setting up has left unused in the heap and the stack. The process, and any child,
+/// would otherwise keep them for life. Only the first thread may call it.
+#[inline(never)]
+pub fn trim_memory() {
+    use abi::memory::{PAGE_SIZE, page_down};
+    const DEPTH: u64 = 64 << 10;
+    let here = 0u8;
+    // SAFETY: no frame is a page below this one, and the first thread's stack, or the gap that guards it, reaches much
+    // further. `malloc_trim` has no precondition.
+    unsafe {
+        libc::malloc_trim(0);
+        libc::madvise(
+            (page_down(&raw const here as u64) - PAGE_SIZE - DEPTH) as _,
+            DEPTH as usize,
+            libc::MADV_DONTNEED,
+        );
+    }
 }
 
 /// Ends the process at once, with no destructor or exit handler run.

@@ -102,7 +102,9 @@ pub fn main(
     supervisor: BorrowedFd<'_>,
     sentry: BorrowedFd<'_>,
 ) -> u8 {
-    match set_up(exports, is_audited, caller, supervisor).and_then(|server| Ok(server.serve(sentry)?)) {
+    let server = set_up(exports, is_audited, caller, supervisor);
+    jail::process::trim_memory();
+    match server.and_then(|server| Ok(server.serve(sentry)?)) {
         // The last close of an inotify instance takes milliseconds, and the supervisor waits for the Sentry's exit. So
         // the gofer keeps its copy open until it is killed.
         Ok(()) => loop {

@@ -32,6 +32,7 @@ pub fn main(
 ) -> u8 {
     let serve = |broker: &'static Broker| {
         gofer::wire::send(supervisor, &Report::Ready, &[])?;
+        jail::process::trim_memory();
         broker.serve().context("the network gofer failed")
     };
     match set_up(plan, caller, supervisor, sentry, resolver_updates, receipts).and_then(serve) {

@@ -64,6 +64,7 @@ pub fn main(
         outlives_first_process: false.into(),
         reports_unsaved: false.into(),
     }));
+    jail::process::trim_memory();
     platform.run(async move {
         let Err(error) = serve(platform, config, (gofer, cpu), image, snapshot, supervisor).await;
         exit(super::report_failure(supervisor.socket.as_fd(), error))

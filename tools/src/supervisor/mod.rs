@@ -163,7 +163,7 @@ impl Sandbox {
                 )
             })
         };
-        jail::process::trim_heap();
+        jail::process::trim_memory();
         let mut sentry;
         match defaults.as_ref().filter(|_| cgroup.is_none()) {
             Some(defaults) => {
