@@ -16,8 +16,11 @@ struct __attribute__((packed)) beneath { uint64_t access; int parent; };
 static long create(const void *attributes, size_t size, int flags) { return syscall(SYS_landlock_create_ruleset, attributes, size, flags); }
 static long add(int set, int kind, const void *rule) { return syscall(SYS_landlock_add_rule, set, kind, rule, 0); }
 
-static int ruleset(uint64_t fs, uint64_t net, uint64_t scoped) {
+static void need_landlock(void) {
   if (create(0, 0, 1) < 6) SKIP("this kernel's Landlock is older than that of Linux 6.12");
+}
+static int ruleset(uint64_t fs, uint64_t net, uint64_t scoped) {
+  need_landlock();
   return OK(create((uint64_t[]){fs, net, scoped}, 24, 0));
 }
 static int allow(int set, const char *path, uint64_t access) {
@@ -27,6 +30,7 @@ static int allow(int set, const char *path, uint64_t access) {
 }
 static void enforce(int set) { OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)), OK(syscall(SYS_landlock_restrict_self, set, 0)); }
 static void make_tree(void) {
+  need_landlock();
   OK(mkdir("in", 0755)), OK(mkdir("in/deep", 0755)), OK(mkdir("out", 0755)), OK(mkdir("out/deep", 0755));
   close(file_with("in/deep/file", "in")), close(file_with("out/file", "out"));
 }
@@ -160,7 +164,15 @@ TEST(tcp_is_confined_by_port) {
   OK(bind(OK(socket(AF_INET, SOCK_DGRAM, 0)), (void *)&any, size));
 }
 
+TEST(a_message_queue_takes_the_rights_of_a_file) {
+  enter_user_namespace(CLONE_NEWIPC), OK(syscall(SYS_mq_open, "queue", O_CREAT | O_RDWR, 0600, 0));
+  enforce(ruleset(WRITE_FILE, 0, 0));
+  OK(syscall(SYS_mq_open, "queue", O_RDONLY, 0, 0));
+  FAILS(syscall(SYS_mq_open, "queue", O_WRONLY, 0, 0), EACCES);
+}
+
 TEST(only_what_is_as_confined_can_be_traced) {
+  need_landlock();
   char path[32];
   pid_t outside = CHILD(pause());
   EQUAL(reap(CHILD(enforce(ruleset(MAKE_FIFO, 0, 0)); pid_t inside = CHILD(pause());
@@ -178,6 +190,7 @@ static int abstract_listener(struct sockaddr_un *address, socklen_t *size) {
 }
 
 TEST(signals_and_abstract_sockets_are_scoped) {
+  need_landlock();
   struct sockaddr_un outer, inner;
   socklen_t size;
   abstract_listener(&outer, &size), enforce(ruleset(0, 0, ABSTRACT_SOCKETS | SIGNALS)), abstract_listener(&inner, &size);

@@ -108,6 +108,24 @@ TEST(an_inherited_mount_is_not_loosened_or_uncovered) {
   FAILS(fsconfig(context, FSCONFIG_CMD_RECONFIGURE, 0, 0, 0), EPERM);
 }
 
+TEST(an_inherited_mount_outlives_the_top_of_its_tree) {
+  set_up();
+  OK(mkdir("tree/leaf/cover", 0755)), close(file_with("tree/leaf/cover/hidden", ""));
+  OK(mount("none", "tree/leaf/cover", "tmpfs", 0, 0)), enter_user_namespace(CLONE_NEWNS);
+  int tree = OK(open_tree(AT_FDCWD, "tree", OPEN_TREE_CLONE | AT_RECURSIVE)), leaf = OK(openat(tree, "leaf", O_PATH));
+  close(tree);
+  FAILS(faccessat(leaf, "cover/hidden", F_OK, 0), ENOENT);
+}
+
+TEST(a_read_only_proc_gives_no_mount_that_could_be_made_writable) {
+  enter_user_namespace(CLONE_NEWNS), OK(mount(0, "/", 0, MS_REC | MS_PRIVATE, 0));
+  OK(change("/proc", 0, (struct mount_attr){MOUNT_ATTR_RDONLY})), enter_user_namespace(CLONE_NEWNS | CLONE_NEWPID);
+  EQUAL(reap(CHILD(
+    int context = OK(fsopen("proc", 0));
+    OK(fsconfig(context, FSCONFIG_SET_FLAG, "ro", 0, 0)), OK(fsconfig(context, FSCONFIG_CMD_CREATE, 0, 0, 0));
+    FAILS(fsmount(context, 0, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC), EPERM))), 0);
+}
+
 TEST(mounts_are_listed_and_described) {
   set_up();
   static struct status status;

@@ -6,12 +6,14 @@ use crate::base::Budget;
 use crate::checkpoint::{self, Ref, Saver};
 use crate::ipc::IpcCaller;
 use crate::prelude::*;
+use crate::vfs::landlock::files as landlock;
 use crate::vfs::{
     Access, Attributes, DirEntry, Directory, File, FileSystem, Inode, InodeId, NewNode, Permissions,
     Statistics, VfsCaller, VfsPath, permission,
 };
 use abi::file::{FileKind, OpenFlags};
 use abi::ipc::QueueAttributes;
+use abi::landlock::AccessFs;
 use abi::resource::Resource;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -122,6 +124,10 @@ impl Ipc {
                 queue
             }
         };
+        let mut wanted = AccessFs::empty();
+        wanted.set(AccessFs::READ_FILE, flags.readable());
+        wanted.set(AccessFs::WRITE_FILE, flags.writable());
+        landlock::check_unmounted(&task.credentials(), &[queue.clone(), fs.clone()], wanted)?;
         let location = VfsPath::labelled(task.vfs(), queue.clone(), &[b"/", name].concat());
         Ok(File::new(
             location,

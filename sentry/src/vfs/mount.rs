@@ -291,7 +291,12 @@ impl Drop for Mount {
         let mut orphans: Vec<_> = self.children.get_mut().drain().map(|(_, child)| child).collect();
         while let Some(orphan) = orphans.pop() {
             orphan.detach();
-            orphans.extend(orphan.children.write().drain().map(|(_, child)| child));
+            // One that is still in use keeps its pinned children, or what they cover would show.
+            orphans
+                .extend(orphan.children.write().extract_if(|_, it| !it.is_pinned()).map(|(_, child)| child));
+            if let Some(mut unused) = Arc::into_inner(orphan) {
+                orphans.extend(unused.children.get_mut().drain().map(|(_, child)| child));
+            }
         }
     }
 }

@@ -137,7 +137,8 @@ impl MountNamespace {
             return Ok(());
         }
         new.lock_flags();
-        if new.is_read_only() && is_shown(true) { Ok(()) } else { err(EPERM) }
+        // Only the mount's own flag is locked. The file system's could be cleared later.
+        if new.flags().contains(MountFlags::RDONLY) && is_shown(true) { Ok(()) } else { err(EPERM) }
     }
 
     pub fn attach(&self, task: &dyn VfsCaller, mount: &Arc<Mount>, target: VfsPath) -> SysResult<()> {

@@ -61,6 +61,15 @@ pub fn check(who: &Credentials, path: &VfsPath, wanted: AccessFs) -> SysResult<(
     if denied(who, path, wanted).is_empty() { Ok(()) } else { err(EACCES) }
 }
 
+/// For a file that is opened through no mount, such as a message queue. `ancestry` is its inode, and those above it.
+pub fn check_unmounted(who: &Credentials, ancestry: &[Arc<dyn Inode>], wanted: AccessFs) -> SysResult<()> {
+    let allows = |layer: &Domain| {
+        let allowed: AccessFs = ancestry.iter().map(|inode| layer.rule(inode)).collect();
+        allowed.contains(wanted & layer.ruleset.handled.fs)
+    };
+    if layers(who).all(allows) { Ok(()) } else { err(EACCES) }
+}
+
 /// A file that is linked or renamed from one directory to another, with the rights that each must give.
 pub struct Move<'a> {
     pub file: &'a Arc<dyn Inode>,
