@@ -287,6 +287,34 @@ fn a_replica_that_is_told_to_stop_hands_its_sandboxes_over() {
 }
 
 #[test]
+fn a_replica_that_is_stopping_waits_for_the_registry_until_a_second_signal() {
+    replica_test(|scene| {
+        let cluster = Cluster::new(scene, []);
+        let [first, second] = cluster.start_both(&[]);
+        let sandbox = working(&first, json!({"timeout": 1000}));
+        let stop_without_registry = |server: &Server| {
+            let log = || std::fs::read_to_string(scene.path("../serve.log")).unwrap();
+            let failures = || log().matches("cannot hand a sandbox over").count();
+            let before = failures();
+            cluster.registry.intercept(|_, _| mock::Reply::new(403, ""));
+            signal(server.process.child.id(), Signal::TERM);
+            eventually(|| failures() > before);
+        };
+        stop_without_registry(&first);
+        cluster.registry.intercept(|_, reply| reply);
+        assert_eq!(first.process.finish().status, Some(0));
+        let replacement = cluster.start(0, "empty", &[]);
+        assert_intact(&second, &sandbox);
+
+        let (owner, _other) =
+            if cluster.running("other").is_empty() { (replacement, second) } else { (second, replacement) };
+        stop_without_registry(&owner);
+        signal(owner.process.child.id(), Signal::TERM);
+        assert_eq!(owner.process.finish().status, Some(125));
+    })
+}
+
+#[test]
 fn templates_are_the_same_on_every_replica() {
     replica_test(|scene| {
         let cluster = Cluster::new(scene, []);

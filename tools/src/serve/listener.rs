@@ -94,8 +94,10 @@ pub fn run(
             most,
             Service::Clients(listeners.tls, router.among(Some(replicas.clone()))),
         ));
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-        let left = replicas.leave().await;
+        let mut signalled =
+            async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+        signalled().await;
+        let left = replicas.leave(signalled()).await;
         router.finish_requests().await;
         anyhow::ensure!(left == 0, "{left} of the sandboxes could not be handed over");
         Ok(())

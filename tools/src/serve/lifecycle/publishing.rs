@@ -75,7 +75,13 @@ impl Turn<'_> {
 
     fn send(&self) -> Result<()> {
         let Some(artifact) = self.lifecycle.unsent.lock().clone() else { return Ok(()) };
-        self.registry()?.put(Kind::Sandbox, &self.lifecycle.id, &artifact)?;
+        let (registry, id) = (self.registry()?, &self.lifecycle.id);
+        // An earlier try may have arrived unseen, and another replica may have run and paused the sandbox since.
+        match registry.get(Kind::Sandbox, id)? {
+            None => registry.put(Kind::Sandbox, id, &artifact)?,
+            Some(found) if found.digest() == artifact.digest() => {}
+            Some(_) => return Err(self.taken()),
+        }
         *self.lifecycle.unsent.lock() = None;
         Ok(())
     }

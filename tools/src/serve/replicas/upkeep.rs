@@ -15,6 +15,7 @@ const LOOKUP_INTERVAL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// After a sweep that has failed.
 const SWEEP_RETRY: Duration = Duration::from_secs(5);
+const EVICTION_RETRY: Duration = Duration::from_secs(2);
 /// How many sandboxes are adopted, or paused at the end, at once.
 const CONCURRENCY: usize = 8;
 
@@ -78,8 +79,19 @@ impl Replicas {
         outcomes.collect::<Vec<_>>().await.into_iter().try_for_each(|outcome| outcome.map(drop))
     }
 
-    /// Takes no more sandboxes, and leaves all that it has to the others. Returns how many it could not.
-    pub async fn leave(&self) -> usize {
+    /// Takes no more sandboxes, and leaves all that it has to the others. Since those that stay would be lost with the pod,
+    /// it keeps trying until `give_up`. Returns how many are left.
+    pub async fn leave(&self, give_up: impl Future<Output = ()>) -> usize {
+        let mut give_up = std::pin::pin!(give_up);
+        loop {
+            let left = self.evict_all().await;
+            if left == 0 || tokio::time::timeout(EVICTION_RETRY, &mut give_up).await.is_ok() {
+                return left;
+            }
+        }
+    }
+
+    async fn evict_all(&self) -> usize {
         let mut all = self.server.sandboxes.stop();
         logging::info("stopping", json!({"sandboxes": all.len()}));
         // Those that are paused are safe already, if the time runs out.
