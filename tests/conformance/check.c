@@ -78,7 +78,7 @@ void enter_user_namespace(int more_flags) {
   sprintf(uid_map, "0 %d 1", geteuid());
   sprintf(gid_map, "0 %d 1", getegid());
   if (unshare(CLONE_NEWUSER | more_flags) && errno == EPERM) SKIP("user namespaces are forbidden here");
-  file_with("/proc/self/setgroups", "deny");
-  file_with("/proc/self/uid_map", uid_map);
-  file_with("/proc/self/gid_map", gid_map);
+  close(file_with("/proc/self/setgroups", "deny"));
+  close(file_with("/proc/self/uid_map", uid_map));
+  close(file_with("/proc/self/gid_map", gid_map));
 }

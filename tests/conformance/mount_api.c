@@ -119,7 +119,7 @@ TEST(an_inherited_mount_outlives_the_top_of_its_tree) {
 
 TEST(a_read_only_proc_gives_no_mount_that_could_be_made_writable) {
   enter_user_namespace(CLONE_NEWNS), OK(mount(0, "/", 0, MS_REC | MS_PRIVATE, 0));
-  OK(change("/proc", 0, (struct mount_attr){MOUNT_ATTR_RDONLY})), enter_user_namespace(CLONE_NEWNS | CLONE_NEWPID);
+  OK(change("/proc", 0, (struct mount_attr){MOUNT_ATTR_RDONLY})), OK(unshare(CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID));
   EQUAL(reap(CHILD(
     int context = OK(fsopen("proc", 0));
     OK(fsconfig(context, FSCONFIG_SET_FLAG, "ro", 0, 0)), OK(fsconfig(context, FSCONFIG_CMD_CREATE, 0, 0, 0));
