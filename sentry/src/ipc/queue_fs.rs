@@ -6,7 +6,7 @@ use crate::base::Budget;
 use crate::checkpoint::{self, Ref, Saver};
 use crate::ipc::IpcCaller;
 use crate::prelude::*;
-use crate::vfs::landlock::files as landlock;
+use crate::vfs::landlock;
 use crate::vfs::{
     Access, Attributes, DirEntry, Directory, File, FileSystem, Inode, InodeId, NewNode, Permissions,
     Statistics, VfsCaller, VfsPath, permission,
@@ -127,7 +127,7 @@ impl Ipc {
         let mut wanted = AccessFs::empty();
         wanted.set(AccessFs::READ_FILE, flags.readable());
         wanted.set(AccessFs::WRITE_FILE, flags.writable());
-        landlock::check_unmounted(&task.credentials(), &[queue.clone(), fs.clone()], wanted)?;
+        landlock::check_unmounted(&task.credentials(), &[queue.clone() as _, fs.clone() as _], wanted)?;
         let location = VfsPath::labelled(task.vfs(), queue.clone(), &[b"/", name].concat());
         Ok(File::new(
             location,

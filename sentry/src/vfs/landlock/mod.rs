@@ -6,6 +6,7 @@ mod checkpoint;
 pub(super) mod files;
 
 pub use checkpoint::restore_domain;
+pub use files::check_unmounted;
 
 use super::dentry::same_inode;
 use super::{FileOps, Inode, InodeId, Io, VfsCaller, VfsPath};
