@@ -40,6 +40,32 @@ root_test!(a_slave_gets_the_hosts_later_mounts, ignore = "needs root", |scene| {
     assert_eq!(shell.ask(list), "under under under");
 });
 
+root_test!(a_read_only_path_in_a_slave_gets_no_writable_mount, ignore = "needs root", |scene| {
+    let mut config = bundle(scene, "exec sh");
+    scene
+        .host_shell("mkdir tree; mount -t tmpfs --make-shared none tree; mkdir -p tree/kept/late tree/late")
+        .output();
+    add_binds(&mut config, "tree", &[("/slave", "rbind,rslave")]);
+    config["linux"] = json!({"readonlyPaths": ["/slave/kept"]});
+    scene.write("config.json", config.to_string());
+    let mut shell = Running::start(&mut scene.cloison(&["run", "one"]));
+    assert_eq!(shell.ask("ls /slave/kept"), "late");
+    scene
+        .host_shell("for it in tree/late tree/kept/late; do mount -t tmpfs none $it; touch $it/over; done")
+        .output();
+    assert_eq!(shell.ask("find /slave -name over"), "/slave/late/over");
+});
+
+seccomp_test!(a_dangling_link_makes_nothing_in_a_read_only_volume, |scene| {
+    let mut config = bundle(scene, "true");
+    scene.host_shell("mkdir volume; ln -s /made/by/link volume/cache").output();
+    add_binds(&mut config, "volume", &[("/volume", "rbind,ro")]);
+    add_binds(&mut config, "data", &[("/volume/cache", "rbind")]);
+    scene.write("config.json", config.to_string());
+    scene.run(&["run", "one"]);
+    assert_eq!(scene.host_shell("ls volume").output(), "cache");
+});
+
 seccomp_test!(what_engines_send_by_default_is_accepted, |scene| {
     let mut config = bundle(scene, "cat /data/link; ! cat /strict/link 2>/dev/null; stat -fc %b /small");
     scene.host_shell("echo read >data/file; ln -s file data/link").output();

@@ -85,6 +85,11 @@ pub fn recent(settings: &[Setting], is_new: bool) -> Vec<Property> {
     let zswap = last_value(settings, "memory.zswap.max").and_then(unsigned);
     let properties = [
         is_on("cpu.idle").then(|| ("CPUWeight", "t", "0".into())),
+        // Or the next reload would make it idle again.
+        (last_value(settings, "cpu.idle") == Some("0")
+            && last_value(settings, "cpu.weight").is_none()
+            && !is_new)
+            .then(|| ("CPUWeight", "t", "100".into())),
         zswap.map(|bytes| ("MemoryZSwapMax", "t", bytes.to_string())),
         (is_new && is_on("memory.oom.group")).then(|| ("OOMPolicy", "s", "kill".into())),
     ];

@@ -44,7 +44,16 @@ pub fn tmpfs(options: &[(&str, &str)]) -> std::io::Result<OwnedFd> {
 pub fn restrict(mount: BorrowedFd<'_>, writable: bool) -> std::io::Result<()> {
     let read_only = if writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
     let attr_set = read_only | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
-    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    set_attributes(mount, libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 })
+}
+
+/// Keeps the host's later mounts out of a mount and all below it.
+pub fn make_private(mount: BorrowedFd<'_>) -> std::io::Result<()> {
+    let propagation = libc::MS_PRIVATE;
+    set_attributes(mount, libc::mount_attr { attr_set: 0, attr_clr: 0, propagation, userns_fd: 0 })
+}
+
+fn set_attributes(mount: BorrowedFd<'_>, attributes: libc::mount_attr) -> std::io::Result<()> {
     let (fd, flags, size) =
         (mount.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&attributes));
     // SAFETY: the path and the attributes are valid for the call, which only reads them.

@@ -1,6 +1,6 @@
 //! Read-only and masked paths within an export, enforced by mounts in the gofer's namespace.
 
-use super::files::{bind, restrict, tmpfs};
+use super::files::{bind, make_private, restrict, tmpfs};
 use crate::plan::{Overmount, OvermountKind};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -70,6 +70,8 @@ pub fn apply(
             OvermountKind::Mask if is_directory => empty_directory()?,
             OvermountKind::Mask => bind(Path::new("/dev/null"))?,
         };
+        // A mount that came from the host later would be writable.
+        make_private(mount.as_fd())?;
         attach(&mount, &point)?;
         mounts.push(mount);
         for directory in path.ancestors().skip(1).filter(|path| path.parent().is_some()) {

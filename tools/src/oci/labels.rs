@@ -20,6 +20,11 @@ const DEFAULT_PROFILES: [&str; 6] = [
 /// The types that engines choose by themselves.
 const DEFAULT_TYPES: [&str; 6] =
     ["container_t", "container_init_t", "container_kvm_t", "svirt_lxc_net_t", "spc_t", "unconfined_t"];
+/// Those of them that may use the host's own files.
+const PRIVILEGED_TYPES: [&str; 2] = ["spc_t", "unconfined_t"];
+/// The types that all of a tree has: an engine relabels a whole volume, and these file systems have just one label.
+const VOLUME_TYPES: [&str; 6] =
+    ["container_file_t", "container_ro_file_t", "svirt_sandbox_file_t", "nfs_t", "cifs_t", "fusefs_t"];
 const SELINUX: &str = "/sys/fs/selinux";
 /// `SELINUX_AVD_FLAGS_PERMISSIVE`
 const PERMISSIVE: u32 = 1;
@@ -42,10 +47,7 @@ pub fn check_profile(profile: &str) -> Result<()> {
 pub fn enforced(label: Option<&str>) -> Result<Option<&str>> {
     let is_enforcing = || read_number("enforce").is_ok_and(|mode| mode == 1);
     let Some(label) = label.filter(|label| !label.is_empty() && is_enforcing()) else { return Ok(None) };
-    ensure!(
-        label.split(':').nth(2).is_some_and(|kind| DEFAULT_TYPES.contains(&kind)),
-        "process.selinuxLabel {label} is not supported"
-    );
+    ensure!(has_type(label, &DEFAULT_TYPES), "process.selinuxLabel {label} is not supported");
     Ok(Some(label))
 }
 
@@ -54,10 +56,19 @@ pub fn may_write(label: &str, source: &Path) -> Result<bool> {
     let [may_read, may_write] = ask(label, source).context("cannot ask SELinux about it")?;
     ensure!(
         may_read,
-        "SELinux does not let {label} read {}: relabel it, as `:z` does, or pass `--security-opt label=disable`",
+        "SELinux does not let {label} read all of {}: relabel it, as `:z` does, or pass `--security-opt label=disable`",
         source.display()
     );
     Ok(may_write)
+}
+
+fn has_type(label: &str, types: &[&str]) -> bool {
+    label.split(':').nth(2).is_some_and(|kind| types.contains(&kind))
+}
+
+/// Whether the policy's answer about a directory holds for the files below it, which the gofer serves unchecked.
+fn speaks_for_tree(label: &str, directory: &str) -> bool {
+    has_type(label, &PRIVILEGED_TYPES) || has_type(directory, &VOLUME_TYPES)
 }
 
 fn read_number(file: &str) -> Result<u32> {
@@ -74,6 +85,9 @@ fn ask(label: &str, source: &Path) -> Result<[bool; 2]> {
         status if status.is_file() => "file",
         _ => "chr_file",
     };
+    if class == "dir" && !speaks_for_tree(label, target) {
+        return Ok([false; 2]);
+    }
     let question = format!("{label} {target} {}", read_number(&format!("class/{class}/index"))?);
     let mut access = File::options().read(true).write(true).open(Path::new(SELINUX).join("access"))?;
     access.write_all(question.as_bytes())?;
@@ -103,6 +117,14 @@ mod tests {
         assert!(
             ["docker-default-strict", "unconfined2", "mine"].iter().all(|name| check_profile(name).is_err())
         );
+    }
+
+    #[test]
+    fn a_directory_of_the_hosts_own_is_only_for_a_privileged_label() {
+        let (confined, etc) = ("system_u:system_r:container_t:s0:c1,c2", "system_u:object_r:etc_t:s0");
+        assert!(!speaks_for_tree(confined, etc));
+        assert!(speaks_for_tree(confined, "system_u:object_r:container_file_t:s0"));
+        assert!(speaks_for_tree("system_u:system_r:spc_t:s0", etc));
     }
 
     #[test]

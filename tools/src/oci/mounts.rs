@@ -96,7 +96,9 @@ fn export_of<'a>(earlier: &[MountConfig], target: &'a Path) -> Option<(usize, &'
 /// The Sentry cannot make a mount point in a read-only export, so the gofer does, beforehand.
 fn reserve_mount_point(earlier: &[MountConfig], exports: &mut Exports, target: &Path, is_directory: bool) {
     if let Some((export, path)) = export_of(earlier, target) {
-        exports.list[export].mount_points.push(MountPoint { path: path.into(), is_directory });
+        let follows_dangling_links = Path::new("/").join(path) == target;
+        let point = MountPoint { path: path.into(), is_directory, follows_dangling_links };
+        exports.list[export].mount_points.push(point);
     }
 }
 

@@ -220,6 +220,8 @@ pub struct MountPoint {
     /// Relative to the export.
     pub path: PathBuf,
     pub is_directory: bool,
+    /// Only in the root does a link resolve within the export as it does for the guest.
+    pub follows_dangling_links: bool,
 }
 
 #[derive(Default)]

@@ -225,8 +225,13 @@ fn export(plan: &ExportPlan, mut root: OwnedFd, anchors: &mut Vec<overmounts::An
     }
     let prepare = |root: &OwnedFd| {
         plan.mount_points.iter().try_for_each(|point| {
-            make_mount_point(root, &point.path, point.is_directory, &mut { MAX_LINKS })
-                .with_context(|| format!("cannot make {} in it", point.path.display()))
+            make_mount_point(
+                root,
+                &point.path,
+                point.is_directory,
+                &mut point.follows_dangling_links.then_some(MAX_LINKS),
+            )
+            .with_context(|| format!("cannot make {} in it", point.path.display()))
         })
     };
     if plan.overmounts.is_empty() || !FileType::from_raw_mode(status.st_mode).is_dir() {
@@ -249,12 +254,12 @@ fn export(plan: &ExportPlan, mut root: OwnedFd, anchors: &mut Vec<overmounts::An
 }
 
 /// Creates a mount point and its missing parents. Symbolic links on the way belong to the image, and resolve within it.
-/// The target of a dangling one is created.
+/// With `links_left`, the target of a dangling one is created.
 fn make_mount_point(
     root: &OwnedFd,
     path: &Path,
     is_directory: bool,
-    links_left: &mut u32,
+    links_left: &mut Option<u32>,
 ) -> rustix::io::Result<()> {
     let open_in_root = |path: &Path| overmounts::open_in_root(root, path);
     let missing: Vec<_> = path.ancestors().take_while(|path| open_in_root(path).is_err()).collect();
@@ -262,7 +267,8 @@ fn make_mount_point(
         let (Some(parent), Some(name)) = (step.parent(), step.file_name()) else { continue };
         let (directory, is_directory) = (open_in_root(parent)?, is_directory || step != path);
         let made = if let Ok(target) = rustix::fs::readlinkat(&directory, name, Vec::new()) {
-            *links_left = links_left.checked_sub(1).ok_or(rustix::io::Errno::LOOP)?;
+            let Some(left) = links_left else { return Ok(()) };
+            *left = left.checked_sub(1).ok_or(rustix::io::Errno::LOOP)?;
             make_mount_point(
                 root,
                 &parent.join(OsStr::from_bytes(target.as_bytes())),
