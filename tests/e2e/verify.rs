@@ -97,3 +97,16 @@ fn a_probe_that_did_not_run_is_not_counted_as_stopped() {
         assert_eq!((count(&report, "ok "), count(&report, "skipped  shell ")), (0, 14), "{report}");
     });
 }
+
+#[test]
+fn an_interruption_ends_a_command_that_hangs_and_removes_the_decoys() {
+    Scene::as_self("seccomp", |scene| {
+        let hang = format!("touch {}; exec sleep 1000", scene.path("started").display());
+        let mut command = scene.cloison(&["verify", "--", "sh", "-c", &hang]);
+        let verify = Running::start(command.env("TMPDIR", scene.outside.join("tmp")));
+        eventually(|| scene.path("started").exists());
+        signal(verify.child.id(), rustix::process::Signal::TERM);
+        assert_eq!(verify.finish().status, Some(143));
+        assert_eq!(scene.host_shell("find .. -name 'cloison-verify-*'").output(), "");
+    });
+}

@@ -70,6 +70,7 @@ pub fn read_key(path: &Path) -> Result<String> {
 fn read_key_unless(path: &Path, forbidden_mode: u32) -> Result<String> {
     let load = || {
         let file = std::fs::File::open(path)?;
+        ensure!(!file.metadata()?.is_dir(), "it is a directory");
         ensure!(
             file.metadata()?.mode() & forbidden_mode == 0,
             "other users have access to it: run chmod 600 on it"

@@ -22,7 +22,7 @@ use std::path::PathBuf;
 const EXAMPLES: &str = "\
 Examples:
   cloison verify --policy agent.toml
-  cloison verify -- docker run --rm -i --network none -v {workspace}:/work -w /work debian";
+  cloison verify -- docker run --rm -i --network none -v {workspace}:/work -w /work debian timeout -s KILL {timeout}";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -30,7 +30,7 @@ pub struct Arguments {
     /// Test this policy, and not the defaults
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Test this sandbox, and not cloison. It must run the words that follow it in {workspace}, and may end them after {timeout} seconds
+    /// Test this sandbox, and not cloison. It must run the words that follow it in {workspace}, and end them after {timeout} seconds
     #[arg(last = true)]
     command: Vec<String>,
 }

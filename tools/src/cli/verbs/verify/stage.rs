@@ -11,6 +11,7 @@ use crate::policy::Policy;
 use crate::policy::secrets::is_secret_name;
 use crate::policy::values::{self, Share, Variable};
 use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal, kill_process};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::net::SocketAddr;
@@ -24,6 +25,8 @@ const SCRIPT: &str = include_str!("probe.sh");
 const PROGRAM: &str = "/run/cloison-probe";
 /// The deadline of a probe that should exit by itself.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long an interrupted command has to clean up.
+const GRACE: Duration = Duration::from_secs(2);
 const MAX_OUTPUT: u64 = 1 << 20;
 /// What the words of a sandbox command may have: the workspace's path, and the seconds after which it is to end the probe.
 const WORKSPACE_MARK: &str = "{workspace}";
@@ -246,21 +249,28 @@ impl<'a> Stage<'a> {
         let (output, errors, started) = (tempfile::tempfile()?, tempfile::tempfile()?, Instant::now());
         let child = command.stdout(output.try_clone()?).stderr(errors.try_clone()?).spawn();
         let mut child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let (mut interruption, mut limit) = (None, 2 * PROBE_TIMEOUT);
         let status = loop {
             if let Some(status) = child.try_wait()? {
                 break status;
-            } else if started.elapsed() > 2 * PROBE_TIMEOUT {
+            } else if started.elapsed() > limit {
                 child.kill()?;
+            } else if let (None, Err(error)) = (&interruption, self.check_interruption()) {
+                kill_process(Pid::from_child(&child), Signal::TERM)?;
+                (interruption, limit) = (Some(error), started.elapsed() + GRACE);
             }
             // The times of starts are measured by this loop.
             std::thread::sleep((started.elapsed() / 100).max(Duration::from_micros(100)));
         };
-        self.check_interruption()?;
+        interruption.map_or_else(|| self.check_interruption(), Err)?;
         let output = read_back(&output)?.split_once(&format!("{BEGUN}\n")).map(|(_, rest)| rest.to_owned());
         if let Some(program) = output.as_ref().and_then(|output| output.strip_prefix(LACKS)) {
             bail!(Lacks(program.trim().into()));
         }
-        let cause = read_back(&errors)?.lines().last().map_or(status.to_string(), String::from);
+        let mut cause = read_back(&errors)?.lines().last().map_or(status.to_string(), String::from);
+        if output.is_none() && !self.is_own() {
+            cause += &format!(" (the command must run the words that follow it, in {WORKSPACE_MARK})");
+        }
         Ok(ProbeOutcome { is_timed_out: status.code() == Some(TIMED_OUT.into()), output, cause })
     }
 
