@@ -101,6 +101,7 @@ fn a_probe_that_did_not_run_is_not_counted_as_stopped() {
 #[test]
 fn an_interruption_ends_a_command_that_hangs_and_removes_the_decoys() {
     Scene::as_self("seccomp", |scene| {
+        scene.host_shell("mkdir ../tmp").output();
         let hang = format!("touch {}; exec sleep 1000", scene.path("started").display());
         let mut command = scene.cloison(&["verify", "--", "sh", "-c", &hang]);
         let verify = Running::start(command.env("TMPDIR", scene.outside.join("tmp")));
