@@ -78,7 +78,8 @@ void enter_user_namespace(int more_flags) {
   sprintf(uid_map, "0 %d 1", geteuid());
   sprintf(gid_map, "0 %d 1", getegid());
   if (unshare(CLONE_NEWUSER | more_flags) && errno == EPERM) SKIP("user namespaces are forbidden here");
-  close(file_with("/proc/self/setgroups", "deny"));
+  // A runtime that lacks this file should not fail every test that needs a namespace.
+  if (!access("/proc/self/setgroups", F_OK)) close(file_with("/proc/self/setgroups", "deny"));
   close(file_with("/proc/self/uid_map", uid_map));
   close(file_with("/proc/self/gid_map", gid_map));
 }
