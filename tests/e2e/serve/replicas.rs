@@ -28,16 +28,15 @@ impl<'a> Cluster<'a> {
     }
 
     fn command(&self, number: usize, disk: &str, peer_key: &str) -> std::process::Command {
+        self.command_at(PEERS[number], &PEERS, disk, peer_key)
+    }
+
+    fn command_at(&self, own: &str, list: &[&str], disk: &str, peer_key: &str) -> std::process::Command {
         let mut command = self.scene.host(&self.scene.binary);
         command.env("HOME", self.scene.outside.join(disk)).arg("--root").arg(self.state(disk));
         command.args(["serve", "--listen=127.0.0.1:0", "--key-file=key", "--peer-key-file", peer_key]);
-        command.args([
-            "--registry",
-            &format!("{}/shared", self.registry.host),
-            "--peer-listen",
-            PEERS[number],
-        ]);
-        command.args(PEERS.map(|peer| format!("--peer={peer}")));
+        command.args(["--registry", &format!("{}/shared", self.registry.host), "--peer-listen", own]);
+        command.args(list.iter().map(|peer| format!("--peer={peer}")));
         command
     }
 
@@ -311,6 +310,17 @@ fn a_replica_that_is_stopping_waits_for_the_registry_until_a_second_signal() {
         stop_without_registry(&owner);
         signal(owner.process.child.id(), Signal::TERM);
         assert_eq!(owner.process.finish().status, Some(125));
+    })
+}
+
+#[test]
+fn a_new_replica_finds_the_sandboxes_of_one_that_has_left_the_list() {
+    replica_test(|scene| {
+        let cluster = Cluster::new(scene, []);
+        let start = |own, disk| cluster.serve(&mut cluster.command_at(own, &PEERS[..1], disk, "peer-key"));
+        let (_listed, unlisted) = (start(PEERS[0], "other"), start(PEERS[1], "home"));
+        let sandbox = working(&unlisted, json!({}));
+        assert_intact(&start("127.0.0.1:7003", "third"), &sandbox);
     })
 }
 

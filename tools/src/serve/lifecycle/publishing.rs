@@ -41,7 +41,7 @@ impl Lifecycle {
         match self.state() {
             State::Ended => Has::No,
             _ if self.is_published() && !self.turn.is_locked() => Has::Published,
-            _ if self.supervisors.is_stopping() && !is_usable => Has::Leaving,
+            _ if self.supervisors.is_stopping() && (!is_usable || self.turn.is_locked()) => Has::Leaving,
             _ => Has::Yes,
         }
     }

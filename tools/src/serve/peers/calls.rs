@@ -26,7 +26,7 @@ pub enum Call {
     Release(String),
     /// Whether the tag was as expected.
     Swap(Swap),
-    /// Look soon for paused sandboxes that no replica has. Null.
+    /// Look soon for paused sandboxes that no replica has. The other replicas that are known, listed or not.
     Sweep,
 }
 

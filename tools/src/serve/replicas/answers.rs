@@ -34,7 +34,7 @@ impl Replicas {
             }
             Call::Sweep => {
                 self.sweep_is_due.notify_one();
-                Value::Null
+                json!(self.peers.others())
             }
         })
     }

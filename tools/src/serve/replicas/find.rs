@@ -67,18 +67,30 @@ impl Replicas {
         search
     }
 
-    /// The replica that answers for a sandbox. For one that does not exist, that is this one.
-    pub(super) async fn owner_of(&self, id: &str) -> Result<SocketAddr> {
+    /// Whether a sandbox that was found on `owner` is now elsewhere.
+    pub(super) async fn has_moved(&self, id: &str, owner: SocketAddr) -> Result<bool> {
+        let subject = Subject::Sandbox(id.into());
+        let found = match owner == self.peers.own {
+            true => Ok(self.find_here(&subject).await),
+            false => self.peers.call(owner, &Call::Find(subject)).await,
+        };
+        Ok(!found.is_ok_and(|it| it.has != Has::No) && self.owner_of(id).await?.is_some())
+    }
+
+    /// The replica that answers for a sandbox, if that exists.
+    pub(super) async fn owner_of(&self, id: &str) -> Result<Option<SocketAddr>> {
         let (subject, started) = (Subject::Sandbox(id.into()), Instant::now());
-        if !tokens::is_id(id) || settles(self.find_here(&subject).await) {
-            return Ok(self.peers.own);
+        if !tokens::is_id(id) {
+            return Ok(None);
+        } else if settles(self.find_here(&subject).await) {
+            return Ok(Some(self.peers.own));
         }
         // It is asked first, since a request whose body has begun cannot be sent elsewhere.
         let last = self.owners.lock().get(id).copied();
         if let Some(last) = last
             && self.peers.call(last, &Call::Find(subject.clone())).await.is_ok_and(settles)
         {
-            return Ok(last);
+            return Ok(Some(last));
         }
         self.owners.lock().remove(id);
         let mut search = self.search(subject.clone()).await;
@@ -99,7 +111,7 @@ impl Replicas {
             }
             owners.insert(id.into(), owner);
         }
-        Ok(owner.unwrap_or(self.peers.own))
+        Ok(owner)
     }
 
     /// A paused sandbox that has no replica, or one that is full, goes to one that has room to resume it.

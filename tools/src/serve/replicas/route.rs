@@ -88,13 +88,25 @@ impl Replicas {
         let route = Route::of(&request, target, &self.server.settings.key);
         let replica = match route {
             Route::Here => self.peers.own,
-            Route::Sandbox(id) => self.owner_of(&id).await?,
+            Route::Sandbox(id) => return self.send_to_owner(&id, request, here).await,
             Route::Holder(subject) => self.search(subject).await.owner()?.unwrap_or(self.peers.own),
             Route::Template(name, build) => self.builder_of(&name, build).await?,
             Route::Create => return self.create(Buffered::read(request).await?, here).await,
             Route::List => return self.list(Buffered::read(request).await?, here).await,
         };
         self.send(replica, request, here).await
+    }
+
+    async fn send_to_owner(&self, id: &str, request: Request, here: Here<'_>) -> Result<Response> {
+        let Some(owner) = self.owner_of(id).await? else { return Ok(here(request).await) };
+        let response = self.send(owner, request, here).await?;
+        // An SDK takes either status to mean that the sandbox has ended.
+        if matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::BAD_GATEWAY)
+            && self.has_moved(id, owner).await?
+        {
+            return Err(Error::unavailable("the sandbox has just moved to another replica: try again"));
+        }
+        Ok(response)
     }
 
     async fn send(&self, replica: SocketAddr, mut request: Request, here: Here<'_>) -> Result<Response> {

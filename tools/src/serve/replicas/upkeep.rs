@@ -8,6 +8,7 @@ use crate::serve::{Result, blocking, logging};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,7 +44,14 @@ impl Replicas {
 
     async fn ask_for_sweeps(&self) {
         // One that does not hear sweeps in its own time.
-        self.peers.call_all::<()>(&Call::Sweep).count().await;
+        let answers: Vec<_> = self.peers.call_all::<Vec<SocketAddr>>(&Call::Sweep).collect().await;
+        // A pod leaves the list before it stops, so a newer one would not know to ask it for its sandboxes.
+        answers
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|(_, known)| known)
+            .for_each(|it| self.peers.add(it));
     }
 
     /// Gives the time until the next.
