@@ -35,7 +35,7 @@ def functions(binary: Path) -> dict[int, str]:
 def trace(words: list[str | Path], names: dict[int, str]) -> set[str]:
     if (first := os.fork()) == 0:
         ptrace(TRACEME, 0)
-        os.execv(words[0], words)
+        os.execv(words[0], tuple(words))
     os.waitpid(first, 0)
     ptrace(SETOPTIONS, first, 0, OPTIONS)
     base = int(Path(f"/proc/{first}/maps").read_text().split("-")[0], 16)
@@ -44,7 +44,7 @@ def trace(words: list[str | Path], names: dict[int, str]) -> set[str]:
         for address in original:
             os.pwrite(memory.fileno(), INT3, address)
     ptrace(CONT, first)
-    hit = set()
+    hit: set[str] = set()
     while True:
         try:
             pid, status = os.waitpid(-1, WALL)
