@@ -61,17 +61,29 @@ pub struct FileCaps {
     pub root: u32,
 }
 
+const EFFECTIVE: u32 = 1;
+const REVISION_2: u32 = 0x0200_0000;
+const REVISION_3: u32 = 0x0300_0000;
+
 impl FileCaps {
+    /// In revision 2, unless `root` needs revision 3.
+    pub fn encode(self) -> Vec<u8> {
+        let (revision, count) = if self.root == 0 { (REVISION_2, 5) } else { (REVISION_3, 6) };
+        let [low, high] =
+            [0, 32].map(|shift| [self.permitted, self.inheritable].map(|set| (set.bits() >> shift) as u32));
+        let words = [revision | u32::from(self.is_effective), low[0], low[1], high[0], high[1], self.root];
+        words.into_iter().take(count).flat_map(u32::to_le_bytes).collect()
+    }
+
     /// Reads revision 2 or 3.
     pub fn parse(value: &[u8]) -> Option<Self> {
-        const EFFECTIVE: u32 = 1;
         let (words, []) = value.as_chunks() else { return None };
         let word = |index: usize| words.get(index).map(|word| u32::from_le_bytes(*word));
         let set =
             |low| Some(Caps::from_bits_truncate(u64::from(word(low)?) | u64::from(word(low + 2)?) << 32));
         let root = match (word(0)? & !EFFECTIVE, words.len()) {
-            (0x0200_0000, 5) => 0,
-            (0x0300_0000, 6) => word(5)?,
+            (REVISION_2, 5) => 0,
+            (REVISION_3, 6) => word(5)?,
             _ => return None,
         };
         Some(Self { permitted: set(1)?, inheritable: set(2)?, is_effective: word(0)? & EFFECTIVE != 0, root })

@@ -282,3 +282,21 @@ crate::wire_structs! {
 }
 
 const _: () = assert!(size_of::<Stat>() == 144 && size_of::<Statx>() == 256 && size_of::<StatFs>() == 120);
+
+bitflags::bitflags! {
+    /// `FS_*_FL`
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct InodeFlags: u32 {
+        const IMMUTABLE = 0x10;
+        const APPEND = 0x20;
+        const NODUMP = 0x40;
+        const NOATIME = 0x80;
+    }
+}
+
+impl InodeFlags {
+    /// Either keeps a file's names and attributes as they are.
+    pub const PROTECTING: Self = Self::IMMUTABLE.union(Self::APPEND);
+    /// These have the same values among the `STATX_ATTR_*`.
+    pub const IN_STATX: Self = Self::PROTECTING.union(Self::NODUMP);
+}

@@ -12,6 +12,7 @@ pub mod errno;
 
 mod types;
 
+pub mod acl;
 pub mod capability;
 pub mod landlock;
 pub mod memory;

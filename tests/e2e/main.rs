@@ -7,6 +7,7 @@
 mod harness;
 
 mod annotation;
+mod attributes;
 mod audit;
 mod bad_input;
 mod boundary;

@@ -19,6 +19,7 @@ const MAX_REMOVALS: usize = 1 << 16;
 pub struct Client {
     control: Option<Mutex<OwnedFd>>,
     roots: Vec<FileInfo>,
+    xattr_scopes: Vec<XattrScope>,
     changes: Option<OwnedFd>,
     /// Readable while the gofer has inotify events that it has not yet forwarded.
     wake_fd: Option<OwnedFd>,
@@ -50,11 +51,12 @@ impl Client {
 
     /// Waits until the gofer at the other end of `control` is ready.
     pub fn connect(control: OwnedFd) -> SysResult<Self> {
-        let (Greeting { roots }, fds) = wire::receive(&control)?;
+        let (Greeting { roots, xattr_scopes }, fds) = wire::receive(&control)?;
         let mut fds = fds.into_iter();
         Ok(Self {
             control: Some(Mutex::new(control)),
             roots,
+            xattr_scopes,
             changes: fds.next(),
             wake_fd: fds.next(),
             pool: Mutex::default(),
@@ -65,6 +67,10 @@ impl Client {
     /// An export's root, as it was when the gofer started.
     pub fn root(&self, export: ExportId) -> Option<&FileInfo> {
         self.roots.get(export.0 as usize)
+    }
+
+    pub fn xattr_scope(&self, export: ExportId) -> XattrScope {
+        self.xattr_scopes.get(export.0 as usize).copied().unwrap_or(XattrScope::User)
     }
 
     /// The non-blocking inotify instance in which the gofer places its watches.

@@ -16,6 +16,30 @@ pub const MAX_PATH: usize = 1 << 16;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Greeting {
     pub roots: Vec<FileInfo>,
+    /// For each root.
+    pub xattr_scopes: Vec<XattrScope>,
+}
+
+/// Which extended attributes an export serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum XattrScope {
+    /// `user.*`
+    User,
+    /// POSIX ACLs can be read too.
+    UserAndReadingAcls,
+    /// `user.*`, POSIX ACLs and file capabilities.
+    All,
+}
+
+impl XattrScope {
+    pub fn may_read(self, name: &[u8]) -> bool {
+        self.may_write(name) || self == Self::UserAndReadingAcls && abi::acl::is_name(name)
+    }
+
+    pub fn may_write(self, name: &[u8]) -> bool {
+        name.starts_with(b"user.")
+            || self == Self::All && (abi::acl::is_name(name) || name == abi::capability::XATTR_NAME)
+    }
 }
 
 /// Asks for a channel that is served on this core. The answer is a `bool`, with the channel if it is true.
@@ -74,6 +98,8 @@ pub struct FileStat {
     pub modified: Time,
     pub changed: Time,
     pub btime: Option<Time>,
+    /// The bits of `InodeFlags::IN_STATX`.
+    pub flags: u32,
     /// The file was replaced by a copy-up or by breaking a hard link. It keeps its `identity`, but an earlier
     /// descriptor refers to the old inode.
     pub is_copy: bool,

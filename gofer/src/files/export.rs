@@ -3,7 +3,8 @@
 use super::identity::Identities;
 use super::layer::Layer;
 use super::rules::RuleMatches;
-use crate::protocol::FileStat;
+use crate::protocol::{FileStat, XattrScope};
+use abi::acl::{Acl, Tag, UNDEFINED_ID};
 use abi::file::FileKind;
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
@@ -75,6 +76,16 @@ impl Export {
             if self.owners == Owners::Unchanged || kind == FileKind::Directory { 0o7777 } else { 0o1777 };
         mode & allowed
     }
+
+    /// Only a guest that may make set-id programs of any user may give a file capabilities or an ACL. For any other, an
+    /// ACL would be a grant that no review shows, and a default one would open the files that the caller makes later.
+    pub(super) fn xattr_scope(&self) -> XattrScope {
+        match self.owners {
+            _ if self.public => XattrScope::User,
+            Owners::Unchanged if self.layer.is_none() && !self.guards_git => XattrScope::All,
+            _ => XattrScope::UserAndReadingAcls,
+        }
+    }
 }
 
 /// How the owners of host files appear to guests.
@@ -92,6 +103,15 @@ pub enum Owners {
 }
 
 impl Owners {
+    /// Leaves out the entries of those whom the gofer's namespace does not map, since no guest can be one of them.
+    pub(super) fn show_acl(self, acl: &mut Acl) {
+        acl.0.retain(|entry| !entry.tag.has_id() || entry.id != UNDEFINED_ID);
+        let Self::Caller { uid, gid, .. } = self else { return };
+        for entry in acl.named_entries().filter(|entry| entry.id == 0) {
+            entry.id = if entry.tag == Tag::User { uid } else { gid };
+        }
+    }
+
     pub(super) fn show(self, status: &mut FileStat) {
         let Self::Caller { uid, gid, alone } = self else { return };
         for (id, caller) in [(&mut status.uid, uid), (&mut status.gid, gid)] {

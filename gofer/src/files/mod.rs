@@ -114,7 +114,8 @@ impl Server {
     /// Serves the Sentry at the other end of `control` until that closes it.
     pub fn serve(&'static self, control: BorrowedFd<'_>) -> SysResult<()> {
         let roots = self.exports.iter().map(|export| self.describe(&export.open_root()?, true));
-        let greeting = Greeting { roots: roots.collect::<SysResult<_>>()? };
+        let xattr_scopes = self.exports.iter().map(Export::xattr_scope).collect();
+        let greeting = Greeting { roots: roots.collect::<SysResult<_>>()?, xattr_scopes };
         let changes = self
             .inotify_filter
             .as_ref()
@@ -294,8 +295,15 @@ impl Server {
             Operation::SyncFileSystem => file.sync_file_system().map(done),
             Operation::MeasureSpace => file.measure_space().map(Reply::Space),
             Operation::GetXattr { name } => {
-                self.check_read(&file)?;
+                if xattr::is_users(&name) {
+                    self.check_read(&file)?;
+                }
                 file.get_xattr(&name).map(Reply::Bytes)
+            }
+            Operation::SetXattr { name, .. } | Operation::RemoveXattr { name }
+                if !file.export.xattr_scope().may_write(&name) =>
+            {
+                Err(EOPNOTSUPP)
             }
             Operation::SetXattr { name, value, flags } => {
                 self.permit(&file, Action::SetAttributes, &Change::default())?;

@@ -3,7 +3,8 @@
 use super::handle::Handle;
 use super::{Export, Server};
 use crate::protocol::*;
-use abi::{errno::*, file::FileKind};
+use abi::errno::*;
+use abi::file::{FileKind, InodeFlags};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, Statx, StatxFlags, StatxTimestamp};
 use rustix::path::DecInt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -81,6 +82,7 @@ impl Export {
             modified: time(host.stx_mtime),
             changed: time(host.stx_ctime),
             btime: (host.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(host.stx_btime)),
+            flags: host.stx_attributes.bits() as u32 & InodeFlags::IN_STATX.bits(),
             is_copy: false,
         };
         self.owners.show(&mut status);

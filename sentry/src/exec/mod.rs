@@ -15,7 +15,6 @@ use crate::kernel::prelude::*;
 use crate::kernel::task::{AddressSpace, Binprm};
 use crate::mm::MmBuilder;
 use crate::vfs::{self, Access, File, Lookup, VfsPath};
-use abi::capability::FileCaps;
 use abi::raw::general::{S_ISGID, S_ISUID, S_IXGRP};
 use elf::Elf;
 use platform::Context;
@@ -79,14 +78,12 @@ fn find_binary(task: &Task, request: &mut Request) -> Result<Elf, Failure> {
 fn credentials_for(task: &Task, program: &VfsPath) -> SysResult<Credentials> {
     let permissions = program.inode().permissions()?;
     let who = task.credentials();
-    let honours_bits = !program.ignores_setuid()
+    let honours_file = !program.ignores_setuid()
         && who.namespace.is_within(program.mount().owner())
-        && (!task.is_traced() || task.is_tracer_privileged(&who.namespace))
-        && who.namespace.maps(permissions.uid, permissions.gid);
+        && (!task.is_traced() || task.is_tracer_privileged(&who.namespace));
+    let honours_bits = honours_file && who.namespace.maps(permissions.uid, permissions.gid);
     let has = |bits| permissions.mode & bits == bits && honours_bits;
-    let capabilities = program.inode().capabilities().filter(|_| honours_bits);
-    let capabilities = capabilities.map(|value| FileCaps::parse(&value).or_errno(EINVAL)).transpose()?;
-    let capabilities = capabilities.filter(|file| file.root == 0 || who.namespace.is_root(file.root));
+    let capabilities = if honours_file { vfs::file_caps::for_exec(&who, program)? } else { None };
     // Such a program does not check which capabilities it got, so it must get all or not run.
     if capabilities.is_some_and(|file| file.is_effective && !who.granted_by(file).contains(file.permitted)) {
         return err(EPERM);

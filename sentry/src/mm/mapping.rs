@@ -64,6 +64,9 @@ impl MapRequest {
             if !file.flags().readable() || shared && !writable && protection.contains(Protection::WRITE) {
                 return err(EACCES);
             }
+            if shared && writable && file.location.inode().flags().contains(abi::file::InodeFlags::APPEND) {
+                return err(EACCES);
+            }
             vma.allowed.set(Protection::WRITE, writable || !shared);
             vma.allowed.set(Protection::EXEC, !file.location.forbids_exec());
             if !vma.allowed.contains(protection) {

@@ -8,7 +8,7 @@ use super::{FileOps, VfsPath};
 use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
-use abi::file::{DeviceId, FileKind, OpenFlags};
+use abi::file::{DeviceId, FileKind, InodeFlags, OpenFlags};
 use abi::time::Timespec;
 use std::any::Any;
 use std::os::fd::OwnedFd;
@@ -94,6 +94,7 @@ pub struct Attributes {
     pub modified: Timespec,
     pub changed: Timespec,
     pub btime: Option<Timespec>,
+    pub flags: InodeFlags,
 }
 
 impl Attributes {
@@ -112,6 +113,7 @@ impl Attributes {
             modified: now,
             changed: now,
             btime: Some(now),
+            flags: InodeFlags::empty(),
         }
     }
 
@@ -131,6 +133,7 @@ impl Attributes {
         };
         self.accessed = time(change.accessed, self.accessed);
         self.modified = time(change.modified, self.modified);
+        self.flags = change.flags.unwrap_or(self.flags);
         self.changed = now;
     }
 }
@@ -151,6 +154,7 @@ pub struct AttributeChange {
     pub size: Option<u64>,
     pub accessed: Option<NewTime>,
     pub modified: Option<NewTime>,
+    pub flags: Option<InodeFlags>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -184,6 +188,16 @@ pub trait Inode: Any + Send + Sync {
     /// Called for every directory on a path walk, so worth making cheaper than `attributes`.
     fn permissions(&self) -> SysResult<Permissions> {
         Ok(self.attributes()?.permissions)
+    }
+
+    /// The flags that the VFS must obey. The host enforces those of its files itself.
+    fn flags(&self) -> InodeFlags {
+        InodeFlags::empty()
+    }
+
+    /// The flags that `attributes` can show.
+    fn supported_flags(&self) -> InodeFlags {
+        InodeFlags::empty()
     }
 
     fn change(&self, _change: &AttributeChange) -> SysResult<()> {
@@ -230,7 +244,7 @@ pub trait Inode: Any + Send + Sync {
         None
     }
 
-    /// The value of `security.capability`, for exec. A host file's is not obeyed.
+    /// The value of `security.capability`, for exec.
     fn capabilities(&self) -> Option<Vec<u8>> {
         None
     }
@@ -289,7 +303,8 @@ pub trait Directory: Send + Sync {
     /// Every entry but `.` and `..`. An open directory keeps the list until it is rewound.
     fn list(&self, task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>>;
 
-    /// `EEXIST` if the name is taken. A new regular file's next `open` succeeds whatever its mode.
+    /// `EEXIST` if the name is taken. The file inherits this directory's default ACL, and `permissions` allow for that.
+    /// A new regular file's next `open` succeeds whatever its mode.
     fn create(
         &self,
         _name: &[u8],
@@ -339,12 +354,31 @@ pub trait SharedSockets: Send + Sync {
     fn connect(&self, uid: Uid, gid: Gid) -> SysResult<OwnedFd>;
 }
 
+/// Whether a file may have an ACL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AclOdds {
+    None,
+    /// And it is dear to find out. So it is not asked about reading or searching that the mode allows to all.
+    Unlikely,
+    Possible,
+}
+
 pub trait Xattrs: Send + Sync {
     fn get(&self, name: &[u8]) -> SysResult<Vec<u8>>;
     /// `flags` are those of setxattr(2).
     fn set(&self, name: &[u8], value: &[u8], flags: u32) -> SysResult<()>;
     fn names(&self) -> SysResult<Vec<Vec<u8>>>;
     fn remove(&self, name: &[u8]) -> SysResult<()>;
+
+    /// Called for every directory on a path walk that the task does not own.
+    fn acl_odds(&self) -> AclOdds {
+        AclOdds::Possible
+    }
+
+    /// Whether guests may get and set the file's ACLs. They are obeyed either way.
+    fn exposes_acls(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -378,7 +412,8 @@ impl Attributes {
     /// Whether a read would change the time of access, under `relatime`.
     pub fn is_access_time_due(&self, now: Timespec) -> bool {
         const DAY: i64 = 24 * 60 * 60;
-        self.accessed <= self.modified.max(self.changed)
-            || now.seconds.saturating_sub(self.accessed.seconds) >= DAY
+        let is_stale = self.accessed <= self.modified.max(self.changed)
+            || now.seconds.saturating_sub(self.accessed.seconds) >= DAY;
+        is_stale && !self.flags.contains(InodeFlags::NOATIME)
     }
 }

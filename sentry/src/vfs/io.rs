@@ -5,7 +5,7 @@
 use super::*;
 use crate::base::{Sink, Source};
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, InotifyMask, IoFlags, MAX_OFFSET, OpenFlags};
+use abi::file::{FileKind, InodeFlags, InotifyMask, IoFlags, MAX_OFFSET, OpenFlags};
 use abi::raw::general::{FALLOC_FL_KEEP_SIZE, SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET};
 use abi::{poll::Events, resource::Resource};
 use std::sync::atomic::Ordering::Relaxed;
@@ -44,6 +44,11 @@ impl File {
             Io::Stream(stream) => stream.ignores_seeks(),
             Io::None => self.location.is_directory(),
         }
+    }
+
+    /// Whether `O_APPEND` is forced on it, by the host or by its inode's flag.
+    pub fn is_append_only(&self) -> bool {
+        self.ops().is_append_only() || self.location.inode().flags().contains(InodeFlags::APPEND)
     }
 
     /// One attempt at reading, which gives `EAGAIN` instead of waiting.
@@ -170,7 +175,7 @@ impl File {
         source: &mut dyn Source,
         flags: IoFlags,
     ) -> SysResult<usize> {
-        if flags.contains(IoFlags::NOAPPEND) && self.ops().is_append_only() {
+        if flags.contains(IoFlags::NOAPPEND) && self.is_append_only() {
             return err(EPERM);
         }
         let open_flags = self.flags();
@@ -261,6 +266,7 @@ impl File {
         if self.facts().contains(super::OpenFacts::NO_TRUNCATE) {
             return err(EACCES);
         }
+        permission::forbid(&**self.location.inode(), InodeFlags::APPEND)?;
         metadata::check_growth(task, size, || content.size())?;
         self.drop_set_id(task)?;
         content.set_size(size)?;
@@ -273,6 +279,9 @@ impl File {
         if !self.flags().writable() {
             return err(EBADF);
         }
+        let only_reserves = mode & !FALLOC_FL_KEEP_SIZE == 0;
+        let forbidding = if only_reserves { InodeFlags::IMMUTABLE } else { InodeFlags::PROTECTING };
+        permission::forbid(&**self.location.inode(), forbidding)?;
         let content =
             self.content().or_errno(if self.location.kind() == FileKind::Fifo { ESPIPE } else { ENODEV })?;
         let end = offset.checked_add(length).filter(|end| *end <= MAX_OFFSET).or_errno(EFBIG)?;

@@ -3,7 +3,7 @@
 use super::usage::Use;
 use super::*;
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, InotifyMask, mode};
+use abi::file::{FileKind, InodeFlags, InotifyMask, mode};
 use abi::{resource::Resource, signal::Signal};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,6 +20,7 @@ fn apply(
 
 pub fn change_mode(task: &dyn VfsCaller, location: &VfsPath, mut mode: u32) -> SysResult<()> {
     location.mount.check_writable()?;
+    permission::forbid(&**location.inode(), InodeFlags::PROTECTING)?;
     if location.kind() == FileKind::Symlink {
         return err(EOPNOTSUPP);
     }
@@ -48,6 +49,9 @@ pub fn change_owner(
 ) -> SysResult<()> {
     location.mount.check_writable()?;
     let (who, current) = (task.credentials(), location.inode().permissions()?);
+    if uid.or(gid).is_some() {
+        permission::forbid(&**location.inode(), InodeFlags::PROTECTING)?;
+    }
     let owns = who.uid.fs == current.uid;
     if uid.is_some_and(|uid| !owns || uid != current.uid)
         || gid.is_some_and(|gid| !owns || gid != current.gid && !who.in_group(gid))
@@ -72,9 +76,10 @@ pub fn change_times(
     let ownership = location.inode().permissions()?.require_owner(&task.credentials());
     match (accessed, modified) {
         (Some(NewTime::Now), Some(NewTime::Now)) => {
+            permission::forbid(&**location.inode(), InodeFlags::IMMUTABLE)?;
             ownership.or_else(|_| location.check_access(task, Access::WRITE))?
         }
-        _ => ownership?,
+        _ => permission::forbid(&**location.inode(), InodeFlags::PROTECTING).and(ownership)?,
     }
     let mask = match (accessed, modified) {
         (Some(_), None) => InotifyMask::ACCESS,
@@ -91,6 +96,7 @@ pub fn truncate(task: &dyn VfsCaller, location: &VfsPath, size: u64) -> SysResul
         FileKind::Directory => return err(EISDIR),
         _ => return err(EINVAL),
     }
+    permission::forbid(&**location.inode(), InodeFlags::APPEND)?;
     landlock::files::check(&task.credentials(), location, abi::landlock::AccessFs::TRUNCATE)?;
     let _usage_guard = task.vfs().usage.acquire(location, Use::Write)?;
     check_growth(task, size, || Ok(location.inode().attributes()?.size))?;

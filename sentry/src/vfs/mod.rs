@@ -6,6 +6,7 @@
 //! trees; then a file system's own locks; then one of the leaf locks of dentries, mounts, contexts and descriptor
 //! tables; then a file's offset delegation. No `File` or `Dentry` is dropped under a leaf lock.
 
+pub mod acl;
 mod anon;
 mod caller;
 mod checkpoint;
@@ -16,8 +17,10 @@ mod descriptors;
 mod directory;
 mod drivers;
 mod file;
+pub mod file_caps;
 mod file_ops;
 mod inode;
+pub mod inode_flags;
 pub mod inotify;
 mod io;
 pub mod landlock;

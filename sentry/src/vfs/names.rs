@@ -5,7 +5,7 @@ use super::landlock::files::{self as landlock, Move, to_make, to_remove};
 use super::walk::{Last, resolve_parent};
 use super::*;
 use crate::vfs::VfsCaller;
-use abi::file::{DeviceId, FileKind, InotifyMask, NAME_MAX};
+use abi::file::{DeviceId, FileKind, InodeFlags, InotifyMask, NAME_MAX};
 use abi::landlock::AccessFs;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -168,6 +168,7 @@ pub fn link(task: &dyn VfsCaller, source: &VfsPath, at: Fd, path: &[u8]) -> SysR
     };
     landlock::check_moves(&task.credentials(), &[link])?;
     entry.check_creation(task)?;
+    permission::forbid(&**source.inode(), InodeFlags::PROTECTING)?;
     if source.is_directory() {
         return err(EPERM);
     }

@@ -7,7 +7,7 @@ use super::walk::retry_on_rename;
 use super::*;
 use crate::checkpoint::{Ref, Saver};
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, InotifyMask, MountFlags, OpenFlags, ResolveFlags};
+use abi::file::{FileKind, InodeFlags, InotifyMask, MountFlags, OpenFlags, ResolveFlags};
 use abi::landlock::AccessFs;
 
 /// Flags that say how to find or create the file, and that the open file does not keep.
@@ -218,6 +218,9 @@ fn check_open(task: &dyn VfsCaller, location: &VfsPath, flags: OpenFlags) -> Sys
         return err(EISDIR);
     }
     location.check_access(task, access)?;
+    if access.contains(Access::WRITE) && flags & (OpenFlags::APPEND | OpenFlags::TRUNC) != OpenFlags::APPEND {
+        permission::forbid(&**location.inode(), InodeFlags::APPEND)?;
+    }
     if flags.contains(OpenFlags::NOATIME) {
         location.inode().permissions()?.require_owner(&task.credentials())?;
     }

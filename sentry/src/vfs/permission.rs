@@ -1,10 +1,10 @@
 //! File permission checks.
 
-use super::{Inode, Mount, Permissions};
+use super::{Inode, Mount, Permissions, acl};
 use crate::auth::Credentials;
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, mode};
+use abi::file::{FileKind, InodeFlags, mode};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,22 +25,28 @@ impl Permissions {
         who.in_group(self.gid) || self.is_overridden_by_capability(who, Caps::FSETID)
     }
 
-    fn allow(&self, who: &Credentials, is_directory: bool, access: Access) -> bool {
-        let granted = if who.uid.fs == self.uid {
-            self.mode >> 6
-        } else if who.in_group(self.gid) {
-            self.mode >> 3
-        } else {
-            self.mode
-        };
-        if Access::from_bits_truncate(granted).contains(access) {
-            return true;
-        }
+    fn is_overridden(&self, who: &Credentials, is_directory: bool, access: Access) -> bool {
         let only_looks = if is_directory { !access.contains(Access::WRITE) } else { access == Access::READ };
         let can_override =
             is_directory || !access.contains(Access::EXECUTE) || self.mode & mode::ANY_EXECUTE != 0;
         only_looks && self.is_overridden_by_capability(who, Caps::DAC_READ_SEARCH)
             || can_override && self.is_overridden_by_capability(who, Caps::DAC_OVERRIDE)
+    }
+
+    /// `inode` is the file that has these.
+    fn check(self, who: &Credentials, inode: &dyn Inode, access: Access) -> SysResult<()> {
+        if access.contains(Access::WRITE) {
+            forbid(inode, InodeFlags::IMMUTABLE)?;
+        }
+        let grants = |shift: u32| Access::from_bits_truncate(self.mode >> shift).contains(access);
+        let is_overridden = || self.is_overridden(who, inode.kind() == FileKind::Directory, access);
+        let is_allowed = if who.uid.fs == self.uid {
+            grants(6) || is_overridden()
+        } else {
+            let by_mode = || grants(if who.in_group(self.gid) { 3 } else { 0 });
+            is_overridden() || acl::verdict(who, inode, self, access)?.unwrap_or_else(by_mode)
+        };
+        if is_allowed { Ok(()) } else { err(EACCES) }
     }
 
     /// `EPERM` unless `who` owns the file or may act as if they did.
@@ -57,9 +63,13 @@ impl Permissions {
     }
 }
 
+/// `EPERM` if the inode has any of these flags.
+pub fn forbid(inode: &dyn Inode, flags: InodeFlags) -> SysResult<()> {
+    if inode.flags().intersects(flags) { err(EPERM) } else { Ok(()) }
+}
+
 pub fn check(who: &Credentials, inode: &dyn Inode, access: Access) -> SysResult<()> {
-    let is_directory = inode.kind() == FileKind::Directory;
-    if inode.permissions()?.allow(who, is_directory, access) { Ok(()) } else { err(EACCES) }
+    inode.permissions()?.check(who, inode, access)
 }
 
 /// `check`, and `EROFS` for a write that would change a read-only mount.
@@ -79,9 +89,9 @@ pub(super) fn check_mounted(
 /// Checks that `who` may unlink `victim` from `directory`.
 pub fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &dyn Inode) -> SysResult<()> {
     let permissions = directory.permissions()?;
-    if !permissions.allow(who, true, Access::WRITE | Access::EXECUTE) {
-        return err(EACCES);
-    }
+    permissions.check(who, directory, Access::WRITE | Access::EXECUTE)?;
+    forbid(directory, InodeFlags::APPEND)?;
+    forbid(victim, InodeFlags::PROTECTING)?;
     if permissions.mode & mode::STICKY == 0 || permissions.uid == who.uid.fs {
         return Ok(());
     }
@@ -101,9 +111,7 @@ pub fn for_new_file(
     mut mode: u32,
 ) -> SysResult<Permissions> {
     let (who, parent) = (task.credentials(), directory.permissions()?);
-    if !parent.allow(&who, true, Access::WRITE | Access::EXECUTE) {
-        return err(EACCES);
-    }
+    parent.check(&who, directory, Access::WRITE | Access::EXECUTE)?;
     let mut gid = who.gid.fs;
     if parent.mode & mode::SET_GID != 0 {
         gid = parent.gid;
@@ -113,6 +121,12 @@ pub fn for_new_file(
             mode &= !mode::SET_GID;
         }
     }
-    let umask = if kind == FileKind::Symlink { 0 } else { task.fs().umask() };
+    let umask = match kind {
+        FileKind::Symlink => 0,
+        _ => match acl::of(directory, abi::acl::DEFAULT_NAME)? {
+            Some(default) => !default.mode() & 0o777,
+            None => task.fs().umask(),
+        },
+    };
     Ok(Permissions { mode: mode & mode::ALL & !umask, uid: who.uid.fs, gid })
 }

@@ -38,6 +38,19 @@ def contents_and_attributes():
 
 
 @check
+def acls_and_flags():
+    GETFLAGS, SETFLAGS, NODUMP = 0x80086601, 0x40086602, struct.pack("i", 0x40)
+    entries = [(1, 7, -1), (2, 5, os.getuid()), (4, 0, -1), (0x10, 7, -1), (0x20, 0, -1)]
+    acl = struct.pack("I", 2) + b"".join(struct.pack("HHi", *entry) for entry in entries)
+    os.mkdir("marked"), os.setxattr("marked", "system.posix_acl_default", acl)
+    fcntl.ioctl(os.open("marked", os.O_RDONLY), SETFLAGS, NODUMP)
+    yield
+    os.mkdir("marked/new")
+    same(os.getxattr("marked/new", "system.posix_acl_access"), acl)
+    same(fcntl.ioctl(os.open("marked/new", os.O_RDONLY), GETFLAGS, bytes(4)), NODUMP)
+
+
+@check
 def descriptors():
     Path("digits").write_text("0123456789"), Path("deleted").write_text("gone")
     first, appending, deleted = os.open("digits", os.O_RDONLY), os.open("digits", os.O_WRONLY | os.O_APPEND), os.open("deleted", os.O_RDONLY)

@@ -160,6 +160,8 @@ fn set_up(
     let mut capabilities = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
     if plans.iter().any(|plan| plan.writable && plan.owners == Owners::Unchanged) {
         capabilities |= CapabilitySet::CHOWN | CapabilitySet::FSETID;
+        // Without it, only setcap(8) fails.
+        capabilities |= rustix::thread::capabilities(None)?.permitted & CapabilitySet::SETFCAP;
     }
     jail::keep_only(capabilities)?;
     let roots = exports.iter().zip(plans).map(|(export, plan)| (export.root.as_fd(), plan.writable));

@@ -144,6 +144,7 @@ impl Inode for Node {
             modified: time,
             changed: time,
             btime: None,
+            flags: Default::default(),
         })
     }
 
@@ -209,5 +210,9 @@ impl Xattrs for Node {
 
     fn remove(&self, _: &[u8]) -> SysResult<()> {
         err(EROFS)
+    }
+
+    fn acl_odds(&self) -> AclOdds {
+        if self.inode.raw.xattr_size() == 0 { AclOdds::None } else { AclOdds::Possible }
     }
 }

@@ -191,6 +191,9 @@ impl CacheUpdate {
         if found.status.is_copy && !state.descriptors.has_switched_to_copy {
             state.descriptors.stop_keeping_reader();
         }
+        if !access || state.access_validity != Validity::WATCHED {
+            state.xattrs.clear();
+        }
         state.status = found.status;
         (state.access_validity, state.content_validity) = (Validity::new(access), Validity::new(content));
         state.checked = self.now;

@@ -13,6 +13,7 @@ use crate::vfs::{self, Attributes, AttributesRecord, FileSystem, Inode, Restorer
 use abi::file::{DeviceId, FileKind};
 use hashbrown::HashMap;
 use std::any::Any;
+use std::sync::atomic::Ordering::Relaxed;
 
 const FS_KIND: &str = "host_fs";
 
@@ -160,6 +161,8 @@ impl HostFs {
 pub struct HostFilesRecord {
     /// Each of the host's devices, with the number that guests know it by.
     devices: Vec<(u64, u64)>,
+    #[serde(default)]
+    has_met_acl: bool,
 }
 
 impl HostFiles {
@@ -167,10 +170,12 @@ impl HostFiles {
         self.apply_changes();
         HostFilesRecord {
             devices: self.devices.lock().iter().map(|(host, guest)| (*host, guest.encode())).collect(),
+            has_met_acl: self.has_met_acl.load(Relaxed),
         }
     }
 
     pub fn restore(&self, record: HostFilesRecord) {
+        self.has_met_acl.store(record.has_met_acl, Relaxed);
         self.devices
             .lock()
             .extend(record.devices.into_iter().map(|(host, guest)| (host, DeviceId::decode(guest))));

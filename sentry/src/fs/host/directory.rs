@@ -193,6 +193,9 @@ impl Node {
             return Ok(node);
         };
         let node = update.set_present(self, name, found)?;
+        if empty || node.kind == FileKind::Regular {
+            self.pass_on_lack_of_acls(&node);
+        }
         if empty && update.covers(&node, node.watch(), None) {
             node.entries()?.completeness = Validity::WATCHED;
         }

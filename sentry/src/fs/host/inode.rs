@@ -9,7 +9,7 @@ use crate::vfs::{
     AttributeChange, Attributes, Directory, FileOps, HostLocks, Inode, InodeId, LinkTarget, NewTime,
     Permissions, SharedSockets, VfsCaller, Xattrs,
 };
-use abi::file::{DeviceId, FileKind, OpenFlags};
+use abi::file::{DeviceId, FileKind, InodeFlags, OpenFlags};
 use abi::time::Timespec;
 use gofer_protocol::files::{self, Change, FileStat, Operation, Reply, Time};
 use platform::runtime::Instant;
@@ -19,7 +19,6 @@ use std::time::Duration;
 /// No watch reports a write through a mapping, or through a hard link that was made after we looked. So a
 /// regular file's size and times are fetched again when they are older than this.
 const LIFETIME: Duration = Duration::from_secs(1);
-const USER_XATTRS: &[u8] = b"user.";
 
 fn permissions_of(status: &FileStat) -> Permissions {
     Permissions { mode: status.mode & 0o7777, uid: status.uid, gid: status.gid }
@@ -88,6 +87,15 @@ impl Node {
             && self.files().guest_watches().is_none()
     }
 
+    /// Guests cannot change the flags of a host file: the caller could not remove one that they had made immutable.
+    fn keep_flags(&self, wanted: InodeFlags) -> SysResult<()> {
+        match wanted ^ InodeFlags::from_bits_truncate(self.fetch_status()?.flags) {
+            changed if changed.is_empty() => Ok(()),
+            changed if changed.intersects(InodeFlags::PROTECTING) => err(EPERM),
+            _ => err(EOPNOTSUPP),
+        }
+    }
+
     fn fetch_status(&self) -> SysResult<FileStat> {
         let name = self.state.lock().name.clone();
         // Through its directory, so that the entry by which changes find it is cached again as well.
@@ -141,6 +149,7 @@ impl Inode for Node {
             modified: time(status.modified),
             changed: time(status.changed),
             btime: status.btime.map(time),
+            flags: InodeFlags::from_bits_truncate(status.flags),
         })
     }
 
@@ -153,12 +162,19 @@ impl Inode for Node {
         Ok(permissions_of(&self.status()?))
     }
 
+    fn supported_flags(&self) -> InodeFlags {
+        InodeFlags::IN_STATX
+    }
+
     fn change(&self, change: &AttributeChange) -> SysResult<()> {
         let time = |time| match time {
             NewTime::Now => files::NewTime::Now,
             NewTime::At(at) => files::NewTime::At(Time { seconds: at.seconds, nanos: at.nanos as u32 }),
         };
-        let AttributeChange { mode, uid, gid, size, accessed, modified } = *change;
+        let AttributeChange { mode, uid, gid, size, accessed, modified, flags } = *change;
+        if let Some(flags) = flags {
+            return self.keep_flags(flags);
+        }
         let change =
             Change { mode, uid, gid, size, accessed: accessed.map(time), modified: modified.map(time) };
         if self.is_noop_change(&change) {
@@ -212,37 +228,15 @@ impl Inode for Node {
         Some(self)
     }
 
+    fn capabilities(&self) -> Option<Vec<u8>> {
+        self.get(abi::capability::XATTR_NAME).ok()
+    }
+
     fn as_shared_sockets(&self) -> Option<&dyn SharedSockets> {
         self.tree.shares_sockets.then_some(self)
     }
 
     fn as_host_locks(&self) -> Option<&dyn HostLocks> {
         (self.kind == FileKind::Regular).then_some(self)
-    }
-}
-
-impl Xattrs for Node {
-    fn get(&self, name: &[u8]) -> SysResult<Vec<u8>> {
-        // `ls -l` asks every file for its security label and ACL, which the gofer would refuse.
-        if !name.starts_with(USER_XATTRS) {
-            return err(EOPNOTSUPP);
-        }
-        match self.ask(Operation::GetXattr { name: name.into() })? {
-            Reply::Bytes(value) => Ok(value),
-            _ => err(EIO),
-        }
-    }
-
-    fn set(&self, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
-        self.ask(Operation::SetXattr { name: name.into(), value: value.into(), flags }).map(drop)
-    }
-
-    fn names(&self) -> SysResult<Vec<Vec<u8>>> {
-        let Reply::Bytes(names) = self.ask(Operation::ListXattrs)? else { return err(EIO) };
-        Ok(names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
-    }
-
-    fn remove(&self, name: &[u8]) -> SysResult<()> {
-        self.ask(Operation::RemoveXattr { name: name.into() }).map(drop)
     }
 }

@@ -23,6 +23,7 @@ mod missing;
 mod node;
 mod prefetch;
 mod validity;
+mod xattr;
 
 pub use checkpoint::{HostFilesRecord, HostMounts, HostRestorer};
 
@@ -32,7 +33,7 @@ use crate::prelude::*;
 use crate::vfs::{FileSystem, Inode, InodeId, Statistics, Vfs};
 use abi::file::DeviceId;
 use gofer_protocol::ExportId;
-use gofer_protocol::files::{Identity, Operation, Reply, WatchId};
+use gofer_protocol::files::{Identity, Operation, Reply, WatchId, XattrScope};
 use hashbrown::HashMap;
 use node::Node;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -64,6 +65,8 @@ pub struct HostFiles {
     watches: std::sync::OnceLock<&'static crate::vfs::inotify::Watches>,
     /// An async task is reading the host's inotify queue for guests' watches.
     is_listening: AtomicBool,
+    /// A host file has been seen to have an ACL, so others are likely to.
+    has_met_acl: AtomicBool,
 }
 
 /// One export, as mounted once.
@@ -73,6 +76,7 @@ struct Tree {
     is_writable: bool,
     is_slave: bool,
     shares_sockets: bool,
+    xattr_scope: XattrScope,
     nodes: Mutex<HashMap<Identity, Weak<Node>>>,
     /// If it is writable: the first directory seen on each of the host's devices that it spans.
     tops: Mutex<HashMap<u64, Arc<Node>>>,
@@ -99,6 +103,7 @@ impl HostFiles {
             writable_trees: RwLock::default(),
             watches: Default::default(),
             is_listening: AtomicBool::new(false),
+            has_met_acl: AtomicBool::new(false),
         }
     }
 
@@ -110,6 +115,7 @@ impl HostFiles {
             is_writable: mount.is_writable,
             is_slave: mount.is_slave,
             shares_sockets: mount.shares_sockets,
+            xattr_scope: self.gofer.xattr_scope(mount.export),
             nodes: Mutex::default(),
             tops: Mutex::default(),
         };

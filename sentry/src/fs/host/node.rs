@@ -3,6 +3,7 @@
 use super::descriptors::Descriptors;
 use super::locks::LockHolders;
 use super::validity::Validity;
+use super::xattr::XattrCache;
 use super::{HostFiles, Tree};
 use crate::prelude::*;
 use crate::vfs::{DirEntry, InodeId};
@@ -40,6 +41,7 @@ pub struct State {
     pub content_validity: Validity,
     pub checked: Instant,
     pub link_target: Option<Box<[u8]>>,
+    pub xattrs: XattrCache,
     pub descriptors: Descriptors,
     /// The file has been seen in a watched directory, so it is not on NFS or FUSE.
     pub is_local: bool,
@@ -127,6 +129,7 @@ impl Tree {
                 content_validity: Validity::NONE,
                 checked: Instant(Default::default()),
                 link_target: None,
+                xattrs: XattrCache::default(),
                 descriptors: Descriptors::default(),
                 is_local: false,
                 expects_close_event: false,

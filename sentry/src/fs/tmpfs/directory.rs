@@ -255,13 +255,13 @@ impl Directory for Node {
     }
 
     fn create(&self, name: &[u8], node: NewNode<'_>, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
-        let child = Node::new(&self.store, node, permissions)?;
+        let child = self.new_child(node, permissions)?;
         Edit::begin(self, &self.store.tree.lock())?.add(name, &child)?;
         Ok(child)
     }
 
     fn create_unnamed(&self, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
-        let file = Node::new(&self.store, NewNode::Regular, permissions)?;
+        let file = self.new_child(NewNode::Regular, permissions)?;
         file.drop_link()?;
         Ok(file)
     }

@@ -8,7 +8,7 @@
 use super::Store;
 use super::node::{Node, UpperState};
 use crate::prelude::*;
-use crate::vfs::{Attributes, FileSystem, Inode, InodeId, LinkTarget, VfsCaller};
+use crate::vfs::{FileSystem, Inode, InodeId, LinkTarget, VfsCaller};
 use abi::file::{DeviceId, FileKind};
 use hashbrown::HashMap;
 use platform::sync::MutexGuard;
@@ -206,7 +206,7 @@ impl Node {
 
     fn copy_one_up(self: &Arc<Self>) -> SysResult<()> {
         let (layer, lower) = (self.layer()?, self.lower.as_ref().or_errno(EIO)?);
-        let attributes = Attributes { id: self.id, ..lower.inode.attributes()? };
+        let attributes = self.lower_attributes()?;
         let target = match (self.kind == FileKind::Symlink).then(|| lower.inode.link_target(layer.task())) {
             None => Vec::new(),
             Some(target) => match target? {

@@ -40,7 +40,7 @@ use disk::Disk;
 use layer::Layer;
 use node::Node;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// What a node is charged, apart from its names, data and extended attributes.
 const NODE_COST: u64 = 512;
@@ -70,6 +70,10 @@ struct Store {
     /// For everything else.
     overhead: Arc<Budget>,
     next_number: AtomicU64,
+    /// Whether any node has ever had an ACL of its own. Until then, no check of permission looks for one.
+    has_acls: AtomicBool,
+    /// Likewise for inode flags.
+    has_flags: AtomicBool,
     /// Held to change any directory. Readers do without it.
     tree: Mutex<()>,
     layer: Option<Layer>,
@@ -85,6 +89,8 @@ impl Store {
             space: all.part(size.filter(|size| *size > 0).unwrap_or(all.limit())),
             overhead: all.part(all.limit()),
             next_number: AtomicU64::new(if layer.is_some() { layer::FIRST_OWN_NUMBER } else { 1 }),
+            has_acls: AtomicBool::new(false),
+            has_flags: AtomicBool::new(false),
             tree: Mutex::new(()),
             layer,
             disk: None,

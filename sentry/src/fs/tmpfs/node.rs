@@ -11,10 +11,11 @@ use crate::checkpoint::{Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{VfsCaller, *};
 use abi::capability;
-use abi::file::{FileKind, OpenFlags, Seals, mode};
+use abi::file::{FileKind, InodeFlags, OpenFlags, Seals, mode};
 use abi::raw::general::{XATTR_CREATE, XATTR_REPLACE};
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// What an extended attribute is charged beyond its name and value.
 const XATTR_COST: usize = 96;
@@ -53,7 +54,8 @@ pub(super) enum Body {
 }
 
 impl Metadata {
-    pub fn set_xattrs(&mut self, xattrs: XattrMap) -> SysResult<()> {
+    pub fn set_xattrs(&mut self, store: &Store, xattrs: XattrMap) -> SysResult<()> {
+        store.has_acls.fetch_or(xattrs.keys().any(|name| abi::acl::is_name(name)), Relaxed);
         let cost: usize = xattrs.iter().map(|(name, value)| XATTR_COST + name.len() + value.len()).sum();
         self.charge.resize(self.charge.bytes() + cost as u64).then_some(()).or_errno(ENOSPC)?;
         self.xattrs = Some(xattrs);
@@ -71,6 +73,9 @@ impl UpperState {
             FileKind::Symlink => Body::Symlink(target.into()),
             _ => Body::Special,
         };
+        if !attributes.flags.is_empty() {
+            store.has_flags.store(true, Relaxed);
+        }
         let metadata = Metadata { attributes, xattrs: is_new.then(BTreeMap::new), charge };
         Ok(Box::new(Self { metadata: RwLock::new(metadata), body }))
     }
@@ -117,9 +122,26 @@ impl Node {
         }))
     }
 
+    /// A node that is to be in this directory, with the ACL and the flags that it passes on.
+    pub fn new_child(&self, node: NewNode, permissions: Permissions) -> SysResult<Arc<Self>> {
+        let child = Self::new(&self.store, node, permissions)?;
+        let (acls, flags) = (acl::inherited(self, child.kind)?, self.flags() - InodeFlags::PROTECTING);
+        if !acls.is_empty() || !flags.is_empty() {
+            let mut metadata = child.copy_up()?.metadata.write();
+            metadata.attributes.flags = flags;
+            metadata.set_xattrs(&self.store, acls.into_iter().collect())?;
+        }
+        Ok(child)
+    }
+
     /// What is below, for a node that has no state of its own or no data yet.
     pub fn lower_inode(&self) -> SysResult<&Arc<dyn Inode>> {
         self.lower.as_ref().map(|lower| &lower.inode).or_errno(EIO)
+    }
+
+    /// The flags of a host file protect that file, and not a layer's view of it.
+    pub fn lower_attributes(&self) -> SysResult<Attributes> {
+        Ok(Attributes { id: self.id, flags: InodeFlags::empty(), ..self.lower_inode()?.attributes()? })
     }
 
     fn lower_xattrs(&self) -> SysResult<XattrMap> {
@@ -144,6 +166,9 @@ impl Node {
             if self.own_xattrs(|_| ()).is_none() { self.lower_xattrs()? } else { BTreeMap::new() };
         let Metadata { attributes, xattrs, charge } = &mut *self.copy_up()?.metadata.write();
         let xattrs = xattrs.get_or_insert(inherited);
+        if abi::acl::is_name(name) {
+            self.store.has_acls.store(true, Relaxed);
+        }
         let old = xattrs.get(name).map(Vec::as_slice);
         check(old.is_some())?;
         let cost =
@@ -209,7 +234,7 @@ impl Inode for Node {
 
     fn attributes(&self) -> SysResult<Attributes> {
         let Some(own) = self.own.get() else {
-            return Ok(Attributes { id: self.id, ..self.lower_inode()?.attributes()? });
+            return self.lower_attributes();
         };
         let mut attributes = own.metadata.read().attributes;
         if let Body::Regular(contents) = &own.body {
@@ -229,7 +254,19 @@ impl Inode for Node {
         }
     }
 
+    fn flags(&self) -> InodeFlags {
+        let own = self.own.get().filter(|_| self.store.has_flags.load(Relaxed));
+        own.map_or(InodeFlags::empty(), |own| own.metadata.read().attributes.flags)
+    }
+
+    fn supported_flags(&self) -> InodeFlags {
+        InodeFlags::all()
+    }
+
     fn change(&self, change: &AttributeChange) -> SysResult<()> {
+        if change.flags.is_some() {
+            self.store.has_flags.store(true, Relaxed);
+        }
         if let Some(size) = change.size {
             self.resize(size)?;
         }
@@ -298,5 +335,14 @@ impl Xattrs for Node {
 
     fn remove(&self, name: &[u8]) -> SysResult<()> {
         self.update_xattr(name, None, |exists| if exists { Ok(()) } else { err(ENODATA) })
+    }
+
+    fn acl_odds(&self) -> AclOdds {
+        let below = self.lower.as_ref().and_then(|lower| lower.inode.as_xattrs());
+        if self.store.has_acls.load(Relaxed) && self.own_xattrs(|_| ()).is_some() {
+            AclOdds::Possible
+        } else {
+            below.map_or(AclOdds::None, Xattrs::acl_odds)
+        }
     }
 }

@@ -267,6 +267,7 @@ impl<S: Subject> Inode for Node<S> {
             modified: self.made,
             changed: self.made,
             btime: None,
+            flags: Default::default(),
         })
     }
 

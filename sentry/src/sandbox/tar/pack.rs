@@ -236,7 +236,11 @@ async fn add_change(packer: &mut Packer<'_>, path: &[u8], inode: Arc<dyn Inode>,
     // As in Docker's layers.
     entry.modified.nanos = 0;
     if let Some(xattrs) = inode.as_xattrs() {
-        add_xattrs(&mut entry, xattrs.names(), |name| xattrs.get(name)).map_err(Failure::at(shown))?;
+        let get = |name: &[u8]| match name {
+            abi::acl::ACCESS_NAME => Ok(vfs::acl::of(&*inode, name)?.or_errno(ENODATA)?.encode()),
+            _ => xattrs.get(name),
+        };
+        add_xattrs(&mut entry, xattrs.names(), get).map_err(Failure::at(shown))?;
     }
     let file = (entry.size() > 0).then(|| inode.open(packer.task, OpenFlags::NOATIME));
     let file = file.transpose().map_err(Failure::at(shown))?;

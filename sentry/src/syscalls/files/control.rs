@@ -9,6 +9,7 @@ use abi::file::{FileKind, OpenFlags, Seals};
 use abi::raw::general::*;
 use abi::raw::ioctl::{FIGETBSZ, FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, FIOQSIZE};
 use abi::raw::ioctl::{FIOGETOWN, FIOSETOWN, SIOCGPGRP, SIOCSPGRP};
+use abi::raw::ioctl::{FS_IOC_FSGETXATTR, FS_IOC_FSSETXATTR, FS_IOC_GETFLAGS, FS_IOC_SETFLAGS};
 use abi::{resource::Resource, signal::Signal};
 
 const F_DUPFD_QUERY: u32 = 1027;
@@ -62,7 +63,7 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
 }
 
 fn set_flags(task: &Task, fd: Fd, file: &File, flags: OpenFlags) -> SysResult<()> {
-    if !flags.contains(OpenFlags::APPEND) && file.ops().is_append_only() {
+    if (flags ^ file.flags()).contains(OpenFlags::APPEND) && file.is_append_only() {
         return err(EPERM);
     }
     if (flags - file.flags()).contains(OpenFlags::NOATIME) {
@@ -108,6 +109,10 @@ pub fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult
             let size = crate::vfs::attributes(&file.location)?.size;
             task.write(argument.cast(), &(size.wrapping_sub(file.position()) as i32))?
         }
+        (
+            FS_IOC_GETFLAGS | FS_IOC_SETFLAGS | FS_IOC_FSGETXATTR | FS_IOC_FSSETXATTR,
+            FileKind::Regular | FileKind::Directory,
+        ) => crate::vfs::inode_flags::ioctl(task, &file.location, request, argument)?,
         _ if file.facts().contains(OpenFacts::NO_IOCTL) => return err(EACCES),
         _ => return file.ops().ioctl(task, &file, request, argument),
     }

@@ -126,6 +126,7 @@ pub async fn copy_file_range(
     if source.id.device != target.device {
         return err(EXDEV);
     }
+    vfs::permission::forbid(&**output.location.inode(), abi::file::InodeFlags::IMMUTABLE)?;
     if [from, to].iter().any(|offset| (*offset as u64).checked_add(length as u64).is_none()) {
         return err(EOVERFLOW);
     }

@@ -36,7 +36,6 @@ const VECTORS: ArgType = ArgType::InArray(16);
 const TWO_TIMES: ArgType = ArgType::In(32);
 const MOUNTABLE: &str = "It mounts tmpfs, proc, sysfs, devpts and mqueue.";
 const OWN_NAMESPACE: &str = "Only of the caller's own namespace.";
-const NO_ACL: &str = "Access control lists are not supported.";
 
 super::table::syscalls! {
     open(Text, OPEN, Octal) => open::open.await, Full;
@@ -54,7 +53,7 @@ super::table::syscalls! {
     dup3(Descriptor, Descriptor, OPEN) => descriptors::dup3, Full;
     fcntl(Descriptor, Int, In(32)) => control::fcntl.await,
         Partial("There is no SIGURG, and the host's opens break no lease.");
-    ioctl(Descriptor, Hex, Hex) => control::ioctl, Partial("Files have no attribute flags or extent maps.");
+    ioctl(Descriptor, Hex, Hex) => control::ioctl, Partial("Files have no extent maps, and a host file's attribute flags cannot be changed.");
     flock(Descriptor, Int) => locks::flock.await, Full;
 
     read(Descriptor, OutBytes, Size) => io::read.await, Full;
@@ -136,12 +135,12 @@ super::table::syscalls! {
     futimesat(Descriptor, Text, TWO_TIMES) => metadata::futimesat, Full;
     utimensat(Descriptor, Text, TWO_TIMES, AT) => metadata::utimensat, Full;
 
-    getxattr(Text, Text, Pointer, Size) => xattr::get, Partial(NO_ACL);
-    lgetxattr(Text, Text, Pointer, Size) => xattr::lget, Partial(NO_ACL);
-    fgetxattr(Descriptor, Text, Pointer, Size) => xattr::fget, Partial(NO_ACL);
-    setxattr(Text, Text, InBytes, Size, Hex) => xattr::set, Partial(NO_ACL);
-    lsetxattr(Text, Text, InBytes, Size, Hex) => xattr::lset, Partial(NO_ACL);
-    fsetxattr(Descriptor, Text, InBytes, Size, Hex) => xattr::fset, Partial(NO_ACL);
+    getxattr(Text, Text, Pointer, Size) => xattr::get, Full;
+    lgetxattr(Text, Text, Pointer, Size) => xattr::lget, Full;
+    fgetxattr(Descriptor, Text, Pointer, Size) => xattr::fget, Full;
+    setxattr(Text, Text, InBytes, Size, Hex) => xattr::set, Full;
+    lsetxattr(Text, Text, InBytes, Size, Hex) => xattr::lset, Full;
+    fsetxattr(Descriptor, Text, InBytes, Size, Hex) => xattr::fset, Full;
     listxattr(Text, Pointer, Size) => xattr::list, Full;
     llistxattr(Text, Pointer, Size) => xattr::llist, Full;
     flistxattr(Descriptor, Pointer, Size) => xattr::flist, Full;

@@ -4,7 +4,7 @@ use super::{LOOKUP_FLAGS, locate, lookup_for};
 use crate::auth::Credentials;
 use crate::kernel::prelude::*;
 use crate::vfs::{self, Access, Attributes, LinkTarget, Lookup, VfsPath, Walk};
-use abi::file::{AtFlags, FileKind, MountFlags, NAME_MAX, Stat, StatFs, Statx};
+use abi::file::{AtFlags, FileKind, InodeFlags, MountFlags, NAME_MAX, Stat, StatFs, Statx};
 use abi::memory::PAGE_SIZE;
 use abi::raw::general::{
     STATX__RESERVED, STATX_ATTR_MOUNT_ROOT, STATX_BASIC_STATS, STATX_BTIME, STATX_MNT_ID, STATX_MNT_ID_UNIQUE,
@@ -73,11 +73,12 @@ pub fn statx(
         0 => (STATX_MNT_ID, found.mount().id.into()),
         unique => (unique, found.mount().unique_id()),
     };
+    let shown = |flags: InodeFlags| u64::from((flags & InodeFlags::IN_STATX).bits());
     let statx = Statx {
         mask: STATX_BASIC_STATS | id_mask | file.btime.map_or(0, |_| STATX_BTIME),
         block_size: PAGE_SIZE as u32,
-        attributes: if found.is_mount_root() { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
-        attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
+        attributes: shown(file.flags) | if found.is_mount_root() { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
+        attributes_mask: shown(found.inode().supported_flags()) | u64::from(STATX_ATTR_MOUNT_ROOT),
         links: file.links,
         uid: task.uid_to_user(file.permissions.uid),
         gid: task.gid_to_user(file.permissions.gid),

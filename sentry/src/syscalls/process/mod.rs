@@ -25,8 +25,8 @@ super::table::syscalls! {
     clone3(InArray(1), Size) => clone::clone3.await, Partial("No time namespaces, chosen ids or cgroups.");
     unshare(Flags(flag_names::<CloneFlags>)) => clone::unshare, Partial(NO_TIME);
     setns(Descriptor, Flags(flag_names::<CloneFlags>)) => clone::setns, Partial(NO_TIME);
-    execve(Text, TextList, Pointer) => exec::execve.await, Partial("No 32-bit programs, and no capabilities of host files.");
-    execveat(Descriptor, Text, TextList, Pointer, Hex) => exec::execveat.await, Partial("No 32-bit programs, and no capabilities of host files.");
+    execve(Text, TextList, Pointer) => exec::execve.await, Partial("No 32-bit programs.");
+    execveat(Descriptor, Text, TextList, Pointer, Hex) => exec::execveat.await, Partial("No 32-bit programs.");
     exit(Int) => thread::exit, Full;
     exit_group(Int) => thread::exit_group, Full;
     wait4(Int, Pointer, Flags(flag_names::<WaitFlags>), Pointer) => wait::wait4.await, Full;

@@ -4,7 +4,7 @@ use crate::checkpoint::*;
 use crate::prelude::*;
 use crate::vfs::anon::{AnonInode, EmptyFs};
 use crate::vfs::{Attributes, InodeId, Permissions};
-use abi::file::{DeviceId, FileKind, MAX_OFFSET, mode};
+use abi::file::{DeviceId, FileKind, InodeFlags, MAX_OFFSET, mode};
 use abi::time::Timespec;
 
 /// The fields of `struct stat`. A time is seconds and nanoseconds.
@@ -22,6 +22,9 @@ pub struct AttributesRecord {
     mtime: (i64, u32),
     ctime: (i64, u32),
     btime: Option<(i64, u32)>,
+    /// `FS_*_FL`
+    #[serde(default)]
+    flags: u32,
 }
 
 impl From<Attributes> for AttributesRecord {
@@ -40,6 +43,7 @@ impl From<Attributes> for AttributesRecord {
             mtime: time(it.modified),
             ctime: time(it.changed),
             btime: it.btime.map(time),
+            flags: it.flags.bits(),
         }
     }
 }
@@ -71,6 +75,7 @@ impl AttributesRecord {
             modified: time(self.mtime),
             changed: time(self.ctime),
             btime: self.btime.map(time),
+            flags: InodeFlags::from_bits_truncate(self.flags),
         })
     }
 }

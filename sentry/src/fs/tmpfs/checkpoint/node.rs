@@ -105,7 +105,7 @@ impl Node {
         let own = UpperState::new(&self.store, attributes, target, false).map_err(|_| out_of_memory())?;
         if let Some(xattrs) = xattrs {
             let all = xattrs.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
-            own.metadata.write().set_xattrs(all).map_err(|_| out_of_memory())?;
+            own.metadata.write().set_xattrs(&self.store, all).map_err(|_| out_of_memory())?;
         }
         let node = self.clone();
         match (&self.own.get_or_init(|| own).body, body) {
