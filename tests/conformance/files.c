@@ -167,6 +167,18 @@ static struct inotify_event next_event(int watcher) {
   return record.event;
 }
 
+TEST(a_new_file_changes_no_attributes) {
+  int watcher = OK(inotify_init1(IN_NONBLOCK));
+  OK(chmod(".", 0777)), OK(inotify_add_watch(watcher, ".", IN_CREATE | IN_ATTRIB));
+  // As another user, if that is allowed.
+  (void)!seteuid(1);
+  OK(open("file", O_CREAT | O_WRONLY, 04755)), OK(mkdir("directory", 0755));
+  OK(seteuid(getuid())), OK(chmod("file", 0600));
+  EQUAL(next_event(watcher).mask, IN_CREATE);
+  EQUAL(next_event(watcher).mask, IN_CREATE | IN_ISDIR);
+  EQUAL(next_event(watcher).mask, IN_ATTRIB);
+}
+
 TEST(inotify_reports_each_change_once) {
   int watcher = OK(inotify_init1(IN_NONBLOCK));
   OK(inotify_add_watch(watcher, ".", IN_CREATE | IN_MODIFY | IN_MOVE | IN_DELETE));

@@ -168,10 +168,12 @@ impl Node {
         let access = Access { mode: permissions.mode, uid: permissions.uid, gid: permissions.gid };
         let is_named = !matches!(file, NewFile::Unnamed);
         let sequence = self.files().event_sequence();
-        let (reply, fd) =
-            self.call(|| Ok(Operation::Create { name: name.into(), file: file.clone(), access }))?;
-        let Reply::Created { file: found, empty } = reply else { return err(EIO) };
-        Ok((self.record_creation(sequence, is_named.then_some(name), &found, empty)?, fd))
+        self.hiding_attrib_events(name, || {
+            let (reply, fd) =
+                self.call(|| Ok(Operation::Create { name: name.into(), file: file.clone(), access }))?;
+            let Reply::Created { file: found, empty } = reply else { return err(EIO) };
+            Ok((self.record_creation(sequence, is_named.then_some(name), &found, empty)?, fd))
+        })
     }
 
     fn record_creation(

@@ -72,6 +72,24 @@ impl Node {
         self.files().start_listening(watches);
     }
 
+    /// The gofer makes a file and then gives it its owner, which to guests is one step.
+    pub(super) fn hiding_attrib_events<T>(&self, name: &[u8], create: impl FnOnce() -> T) -> T {
+        let Some(entries) = self.files().guest_watches().and(self.entries.as_ref()) else { return create() };
+        self.files().apply_changes();
+        entries.lock().being_created.push(name.into());
+        let result = create();
+        self.files().apply_changes();
+        let names = &mut entries.lock().being_created;
+        names.iter().position(|it| **it == *name).map(|index| names.swap_remove(index));
+        result
+    }
+
+    fn is_creating(&self, name: &[u8]) -> bool {
+        self.entries
+            .as_ref()
+            .is_some_and(|entries| entries.lock().being_created.iter().any(|it| **it == *name))
+    }
+
     /// Passes an event of this directory's host watch to guests. Call it before the event is applied to the cache.
     pub(super) fn forward_event(
         &self,
@@ -86,6 +104,9 @@ impl Node {
             }
             return watches.report(self.id, event_mask, 0, b"");
         };
+        if event_mask.contains(InotifyMask::ATTRIB) && self.is_creating(name) {
+            return;
+        }
         let child = self.entries.as_ref().map(|entries| entries.lock()).and_then(|entries| {
             // After a guest's own rename or removal the cache is ahead, and the VFS tells the file's watchers.
             let expects_rename_event =

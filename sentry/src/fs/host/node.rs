@@ -67,6 +67,8 @@ pub struct Entries {
     pub listing: Option<Arc<[DirEntry]>>,
     /// Files that `by_name` does not know by these names. A guest may be watching them.
     pub uncached_children: HashMap<Arc<[u8]>, Weak<Node>>,
+    /// The names that guests are creating while any guest watches files.
+    pub being_created: Vec<Box<[u8]>>,
     /// Lookups that the gofer answered with `ENOENT`.
     pub misses: u32,
     /// The listing was prefetched, and no guest has used it yet.
