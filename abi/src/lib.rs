@@ -19,6 +19,7 @@ pub mod memory;
 pub mod mount;
 pub mod netlink;
 pub mod poll;
+pub mod seccomp;
 pub mod signal;
 pub mod socket;
 pub mod sysno;

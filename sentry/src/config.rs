@@ -258,6 +258,9 @@ pub struct Resident {
     pub total: u64,
     /// The resident bytes of files and of shared memory.
     pub shared: u64,
+    /// Of those, the bytes of shared memory and of files in memory.
+    pub shmem: u64,
+    pub page_tables: u64,
     pub peak: u64,
     /// The faults of the queried thread only, not of the whole address space.
     pub minor_faults: u64,

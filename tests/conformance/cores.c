@@ -64,3 +64,15 @@ TEST(no_core_unless_it_is_allowed) {
   OK(mkdir("core", 0755));
   EQUAL(reap(CHILD(abort())), SIGABRT);
 }
+
+TEST(the_filter_chooses_what_a_core_holds) {
+  allow_cores();
+  char *private = OK(mmap(0, PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  char *shared = OK(mmap(0, PAGE, PROT_READ, MAP_SHARED, file_with("file", "x"), 0));
+  int filter = OK(open("/proc/self/coredump_filter", O_WRONLY));
+  FAILS(write(filter, "8 1", 3), EINVAL), OK(write(filter, "0x1008\n", 7));
+  CHECK(!strcmp(text_of("/proc/self/coredump_filter"), "00000008\n"));
+  EQUAL(reap(CHILD(*private = 7, abort())), SIGABRT | WCOREFLAG);
+  Elf64_Ehdr *core = map_core();
+  CHECK(!in_core(core, private) && *in_core(core, shared) == 'x');
+}

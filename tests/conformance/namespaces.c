@@ -28,3 +28,20 @@ TEST(mounts_and_names_stay_in_their_namespace) {
   FAILS(access("point/file", F_OK), ENOENT);
   CHECK(!uname(&names) && strcmp(names.nodename, "inner"));
 }
+
+static int set_limit(const char *path, const char *limit) { return write(OK(open(path, O_WRONLY)), limit, strlen(limit)); }
+
+TEST(a_user_namespace_limits_the_namespaces_within_it) {
+  enter_user_namespace(0);
+  if (access("/proc/sys/user/max_uts_namespaces", W_OK)) SKIP("/proc/sys is read-only");
+  CHECK(!strcmp(text_of("/proc/sys/user/max_uts_namespaces"), "2147483647\n"));
+  FAILS(set_limit("/proc/sys/user/max_uts_namespaces", "-1"), EINVAL);
+  OK(set_limit("/proc/sys/user/max_uts_namespaces", "1")), OK(set_limit("/proc/sys/user/max_user_namespaces", "1"));
+  OK(unshare(CLONE_NEWUTS));
+  FAILS(unshare(CLONE_NEWUTS), ENOSPC);
+  OK(unshare(CLONE_NEWIPC));
+  enter_user_namespace(0);
+  OK(set_limit("/proc/sys/user/max_user_namespaces", "100"));
+  FAILS(unshare(CLONE_NEWUSER), ENOSPC);
+  FAILS(unshare(CLONE_NEWUTS), ENOSPC);
+}

@@ -89,3 +89,69 @@ TEST(the_map_answers_queries) {
   FAILS(ioctl(maps, QUERY, &(struct query){sizeof found, WRITABLE, found.start}), ENOENT);
   FAILS(ioctl(maps, QUERY, &(struct query){sizeof found, 0, found.start - 1}), ENOENT);
 }
+
+// By its number in proc(5).
+static long stat_field(const char *path, int number) {
+  const char *next = strrchr(text_of(path), ')');
+  for (int field = 2; field < number; field++) next = strchr(next + 1, ' ');
+  return atol(next);
+}
+
+static void *touch_pages(void *unused) {
+  char *pages = OK(mmap(0, 200 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  return memset(pages, 1, 200 * PAGE);
+}
+
+TEST(stat_counts_page_faults) {
+  long before = stat_field("/proc/self/stat", 10);
+  pthread_t thread;
+  touch_pages(0);
+  CHECK(stat_field("/proc/self/stat", 10) >= before + 200);
+  EQUAL(pthread_create(&thread, 0, wait_for_ever, 0), 0);
+  CHECK(stat_field("/proc/self/stat", 10) >= before + 200 && stat_field("/proc/thread-self/stat", 10) >= 200);
+}
+
+TEST(status_has_the_peak_size_and_shared_memory) {
+  long shared = figure("/proc/self/status", "RssShmem:"), size = figure("/proc/self/status", "VmSize:");
+  char *pages = OK(mmap(0, 64 << 20, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  memset(pages, 1, 8 << 20);
+  CHECK(figure("/proc/self/status", "RssShmem:") - shared >= 7 << 10 && figure("/proc/self/status", "VmPTE:") > 0);
+  OK(munmap(pages, 64 << 20));
+  CHECK(figure("/proc/self/status", "VmPeak:") >= size + (64 << 10));
+  EQUAL(reap(CHILD(CHECK(figure("/proc/self/status", "VmPeak:") < size + (32 << 10)))), 0);
+  block(SIGRTMIN), raise(SIGRTMIN), raise(SIGRTMIN);
+  CHECK(figure("/proc/self/status", "SigQ:") >= 2);
+}
+
+TEST(the_oom_score_follows_its_adjustments) {
+  EQUAL(write(OK(open("/proc/self/oom_score_adj", O_WRONLY)), "1000", 4), 4);
+  CHECK(figure("/proc/self/oom_score", "") / 10 == 133 && figure("/proc/self/oom_adj", "") == 15);
+  FAILS(write(OK(open("/proc/self/oom_adj", O_WRONLY)), "16", 2), EINVAL);
+  EQUAL(write(OK(open("/proc/self/oom_adj", O_WRONLY)), "15", 2), 2);
+  EQUAL(figure("/proc/self/oom_score_adj", ""), 1000);
+}
+
+TEST(descriptors_are_counted) {
+  struct stat before, after;
+  OK(stat("/proc/self/fd", &before));
+  for (int count = 0; count < 100; count++) OK(open("/dev/null", O_RDONLY));
+  OK(stat("/proc/self/fd", &after));
+  // Before Linux 6.2 the size is always 0.
+  EQUAL(after.st_size - before.st_size, before.st_size ? 100 : 0);
+  CHECK(figure("/proc/sys/fs/file-nr", "") >= 50);
+}
+
+TEST(a_descriptor_shows_its_own_locks) {
+  char path[64];
+  int holder = file_with("file", "abc"), other = OK(open("file", O_RDONLY));
+  OK(fcntl(holder, F_OFD_SETLK, &(struct flock){F_WRLCK, SEEK_SET, 1, 2}));
+  sprintf(path, "/proc/self/fdinfo/%d", holder);
+  CHECK(strstr(text_of(path), "\nlock:\t1: OFDLCK ADVISORY  WRITE -1 ") && strstr(text_of(path), " 1 2\n"));
+  sprintf(path, "/proc/self/fdinfo/%d", other);
+  CHECK(!strstr(text_of(path), "lock:"));
+}
+
+TEST(a_cpu_and_its_node_name_each_other) {
+  if (access("/sys/devices/system/node/node0", F_OK)) SKIP("this kernel has no NUMA");
+  OK(access("/sys/devices/system/node/node0/cpu0/node0/cpulist", R_OK));
+}

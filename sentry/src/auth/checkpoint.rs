@@ -2,10 +2,12 @@
 
 use super::id_map::{Extent, IdMap, MAX_EXTENTS};
 use super::ns_common::COST;
+use super::ucounts::{MAX_NAMESPACES, Ucount, Ucounts};
 use super::{Credentials, Ids, MAX_DEPTH, NamespaceKind, NsCommon, Security, UserNamespace};
 use crate::base::{Budget, Charge};
 use crate::checkpoint::*;
 use abi::capability::Caps;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -42,6 +44,18 @@ pub struct UserNamespaceRecord {
     creator: u32,
     creator_had_setfcap: bool,
     allows_setgroups: bool,
+    /// The limits that have been lowered, by the names of /proc/PID/ns.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    max_namespaces: BTreeMap<String, u32>,
+}
+
+fn kind_named(name: &str) -> Result<NamespaceKind> {
+    let kind = NamespaceKind::ALL.into_iter().find(|kind| kind.name() == name);
+    kind.ok_or_else(|| damaged("a kind of namespace is not known"))
+}
+
+fn restore_limits(ucounts: &Ucounts, limits: &BTreeMap<String, u32>) -> Result<()> {
+    limits.iter().try_for_each(|(name, limit)| kind_named(name).map(|kind| ucounts.set_limit(kind, *limit)))
 }
 
 fn restore_map(lines: Vec<[u32; 3]>) -> Result<IdMap> {
@@ -58,6 +72,8 @@ impl Save for UserNamespace {
 
     fn save(self: &Arc<Self>, saver: &mut Saver) -> Result<Self::Record> {
         let lines = |map: &IdMap| map.extents().iter().map(|it| [it.inside, it.outside, it.count]).collect();
+        let limits =
+            NamespaceKind::ALL.into_iter().map(|kind| (kind.name().into(), self.ucounts.limit(kind)));
         Ok(UserNamespaceRecord {
             number: self.number,
             parent: self.parent().map(|parent| saver.object(parent)),
@@ -67,6 +83,7 @@ impl Save for UserNamespace {
             creator: self.creator,
             creator_had_setfcap: self.creator_could_set_file_capabilities,
             allows_setgroups: *self.allows_setgroups.lock(),
+            max_namespaces: limits.filter(|(_, limit)| *limit != MAX_NAMESPACES).collect(),
         })
     }
 
@@ -74,11 +91,15 @@ impl Save for UserNamespace {
         let Some(parent) = loader.optional::<Self>(record.parent)? else {
             let InitialUserNamespace(initial) = loader.context.get();
             initial.next_number.store(record.next_number, Relaxed);
-            return Ok(initial);
+            return restore_limits(&initial.ucounts, &record.max_namespaces).map(|()| initial);
         };
         check(parent.ancestry().count() <= MAX_DEPTH + 1, "user namespaces nest too deeply")?;
+        let ucounts = Ucounts::default();
+        restore_limits(&ucounts, &record.max_namespaces)?;
         Ok(Arc::new(Self {
             number: record.number,
+            ucounts,
+            _ucount: Some(Ucount::regardless(&parent, record.creator, NamespaceKind::User)),
             next_number: parent.next_number.clone(),
             parent: Some(parent),
             uids: restore_map(record.uid_map)?,
@@ -100,11 +121,15 @@ impl Save for UserNamespace {
 pub struct NsRecord {
     number: u64,
     owner: Ref,
+    /// The user for whom it counts, and its kind.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ucount: Option<(u32, String)>,
 }
 
 impl NsRecord {
     pub fn new(ns: &NsCommon, saver: &mut Saver) -> Self {
-        Self { number: ns.number, owner: saver.object(ns.owner()) }
+        let ucount = ns.ucount.as_ref().map(|it| (it.creator, it.kind.name().into()));
+        Self { number: ns.number, owner: saver.object(ns.owner()), ucount }
     }
 
     /// Whether it is the one that the new kernel has made already, and that is to be filled.
@@ -113,9 +138,14 @@ impl NsRecord {
     }
 
     pub fn restore(&self, loader: &mut Loader) -> Result<NsCommon> {
+        let owner = loader.object(self.owner)?;
+        let count = |(creator, kind): &(u32, String)| {
+            kind_named(kind).map(|kind| Ucount::regardless(&owner, *creator, kind))
+        };
         Ok(NsCommon {
             number: self.number,
-            owner: loader.object(self.owner)?,
+            ucount: self.ucount.as_ref().map(count).transpose()?,
+            owner,
             _charge: Some(charge(loader)?),
         })
     }

@@ -1,6 +1,7 @@
 //! What namespaces of every kind have in common.
 
-use super::UserNamespace;
+use super::ucounts::Ucount;
+use super::{Credentials, UserNamespace};
 use crate::base::{Budget, Charge};
 use abi::{errno::*, process::CloneFlags};
 use std::sync::Arc;
@@ -10,7 +11,7 @@ pub const MAX_DEPTH: usize = 32;
 /// What a namespace is charged to the kernel's budget.
 pub(super) const COST: u64 = 8192;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NamespaceKind {
     User,
     Mount,
@@ -59,17 +60,19 @@ pub struct NsCommon {
     pub number: u64,
     /// Capabilities over the namespace count here.
     pub(super) owner: Arc<UserNamespace>,
+    pub(super) ucount: Option<Ucount>,
     pub(super) _charge: Option<Charge>,
 }
 
 impl NsCommon {
     pub fn initial(kind: NamespaceKind, owner: &Arc<UserNamespace>) -> Self {
-        Self { number: kind.initial_number(), owner: owner.clone(), _charge: None }
+        Self { number: kind.initial_number(), owner: owner.clone(), ucount: None, _charge: None }
     }
 
-    pub fn new(budget: &Arc<Budget>, owner: &Arc<UserNamespace>) -> SysResult<Self> {
-        let charge = budget.charge(COST).or_errno(ENOSPC)?;
-        Ok(Self { number: owner.next_namespace_number(), owner: owner.clone(), _charge: Some(charge) })
+    pub fn new(budget: &Arc<Budget>, creator: &Credentials, kind: NamespaceKind) -> SysResult<Self> {
+        let (owner, charge) = (creator.namespace.clone(), budget.charge(COST).or_errno(ENOSPC)?);
+        let ucount = Some(Ucount::new(&owner, creator.uid.effective, kind)?);
+        Ok(Self { number: owner.next_namespace_number(), owner, ucount, _charge: Some(charge) })
     }
 
     pub fn owner(&self) -> &Arc<UserNamespace> {

@@ -2,6 +2,7 @@
 
 use super::id_map::{self, Extent, IdMap};
 use super::ns_common::COST;
+use super::ucounts::{Ucount, Ucounts};
 use super::{Credentials, IdKind, Ids, MAX_DEPTH, NamespaceKind};
 use crate::base::{Budget, Charge};
 use abi::{Gid, Uid, capability::Caps, errno::*};
@@ -26,6 +27,8 @@ pub struct UserNamespace {
     pub(super) creator_could_set_file_capabilities: bool,
     /// Held while a map is written, too.
     pub(super) allows_setgroups: Mutex<bool>,
+    pub ucounts: Ucounts,
+    pub(super) _ucount: Option<Ucount>,
     pub(super) _charge: Option<Charge>,
 }
 
@@ -40,6 +43,8 @@ impl UserNamespace {
             creator: 0,
             creator_could_set_file_capabilities: true,
             allows_setgroups: true.into(),
+            ucounts: Ucounts::default(),
+            _ucount: None,
             _charge: None,
         })
     }
@@ -53,6 +58,8 @@ impl UserNamespace {
             return err(EPERM);
         }
         Ok(Arc::new(Self {
+            ucounts: Ucounts::default(),
+            _ucount: Some(Ucount::new(&who.namespace, who.uid.effective, NamespaceKind::User)?),
             _charge: Some(budget.charge(COST).or_errno(ENOSPC)?),
             number: who.namespace.next_namespace_number(),
             parent: Some(who.namespace.clone()),

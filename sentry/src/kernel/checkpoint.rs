@@ -1,6 +1,7 @@
 //! Saving and restoring the kernel's tasks: the part that drives their stubs, and the clocks that go on.
 
 use super::namespace::NamespaceFile;
+use super::seccomp::{Listener, ListenerFile};
 use super::signal::SignalFd;
 use super::task::{
     AddressSpace, ParkedTasks, PidFd, Process, ProcessGroup, RestoredTask, RestoredTasks, RunState,
@@ -172,6 +173,7 @@ impl Restorer for KernelRestorer {
     ) -> Result<Option<Box<dyn FileOps>>> {
         Ok(Some(match loader.kind(number)? {
             SignalFd::KIND => Box::new(SignalFd::restore(number, loader)?),
+            Listener::KIND => Box::new(ListenerFile::restore(number, loader)?),
             TimerFd::KIND => Box::new(TimerFd::restore(number, loader)?),
             PidFd::KIND => Box::new(PidFd::restore(number, loader)?),
             NamespaceFile::KIND => Box::new(NamespaceFile::clone(&*loader.object(number)?)),

@@ -46,7 +46,7 @@ pub struct Kernel {
     /// Counts the events that contexts of asynchronous I/O have room for.
     pub aio_events: Arc<Budget>,
     posix_timers: Arc<Budget>,
-    queued_signals: signal::QueueCount,
+    pub queued_signals: signal::QueueCount,
     pub initial_user_namespace: Arc<UserNamespace>,
     /// The namespaces that processes from outside start in.
     pub initial_namespaces: Arc<NsProxy>,

@@ -50,6 +50,8 @@ pub struct MemoryRecord {
     locks_future: bool,
     #[serde(default)]
     hiwater_rss: u64,
+    #[serde(default)]
+    hiwater_vm: u64,
     code: Range<u64>,
     data: Range<u64>,
     heap: Range<u64>,
@@ -241,6 +243,7 @@ impl Save for MemoryManager {
             dumpable: self.dumpable.load(Relaxed),
             membarrier: self.barriers.load(Relaxed),
             locks_future: self.state.read().locks_new_vmas,
+            hiwater_vm: map.peak,
             hiwater_rss: self.hiwater_rss.load(Relaxed),
             code: layout.code,
             data: layout.data,
@@ -308,6 +311,7 @@ impl Save for MemoryManager {
         memory.barriers.store(record.membarrier, Relaxed);
         memory.hiwater_rss.store(record.hiwater_rss, Relaxed);
         let mut state = memory.state.write();
+        state.map.peak = state.map.peak.max(record.hiwater_vm);
         (state.locks_new_vmas, *state.quota.get_mut()) = (record.locks_future, quota);
         drop(state);
         loader

@@ -15,6 +15,8 @@ pub struct Map {
     /// The ends of the free ranges, by start. There are far fewer of them than VMAs.
     gaps: BTreeMap<u64, u64>,
     size: u64,
+    /// The most that `size` has been.
+    pub peak: u64,
 }
 
 /// A VMA that is in a map, and so counts in its file's `mapping_count`. A copy that a reader of /proc holds does not.
@@ -46,7 +48,7 @@ impl Drop for Entry {
 
 impl Default for Map {
     fn default() -> Self {
-        Self { vmas: BTreeMap::new(), gaps: BTreeMap::from([(0, platform::GUEST_TOP)]), size: 0 }
+        Self { vmas: BTreeMap::new(), gaps: BTreeMap::from([(0, platform::GUEST_TOP)]), size: 0, peak: 0 }
     }
 }
 
@@ -110,6 +112,7 @@ impl Map {
             );
         }
         self.size += range.end - range.start;
+        self.peak = self.peak.max(self.size);
         self.vmas.insert(range.start, (range.end, Entry::new(vma)));
         self.join_at(range.end);
         self.join_at(range.start);

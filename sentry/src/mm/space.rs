@@ -163,7 +163,8 @@ impl MemoryManager {
         let child = thread.fork().await?;
         let state = {
             let State { map, layout, patches, .. } = &*self.state.read();
-            let (map, layout, patches) = (map.clone(), layout.clone(), patches.clone());
+            let (mut map, layout, patches) = (map.clone(), layout.clone(), patches.clone());
+            map.peak = map.size();
             State { map, quota: quota.into(), layout, locks_new_vmas: false, patches, undo: None }
         };
         let copy = Self::new(task, state, self.executable.clone(), self.dumpable.load(Relaxed));
@@ -201,6 +202,12 @@ impl MemoryManager {
 
     pub fn layout(&self) -> MmLayout {
         self.state.read().layout.clone()
+    }
+
+    /// How far below its largest size it is, in bytes.
+    pub fn shrinkage(&self) -> u64 {
+        let map = &self.state.read().map;
+        map.peak - map.size()
     }
 
     /// Every VMA that the guest knows of, lowest first.

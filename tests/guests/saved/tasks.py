@@ -147,6 +147,37 @@ def a_seccomp_filter_holds():
 
 
 @check_in_child
+def a_seccomp_listener_holds_its_calls():
+    RECEIVE, SEND, GETPGID = long(0xC0502100), long(0xC0182101), 121
+    program = ctypes.create_string_buffer(
+        b"".join(struct.pack("HBBI", *it) for it in [(0x20, 0, 0, 0), (0x15, 0, 1, GETPGID), (6, 0, 0, 0x7FC00000), (6, 0, 0, 0x7FFF0000)])
+    )
+    c("prctl", 38, 1, 0, 0, 0)
+    listener = c("syscall", 317, 1, 8, struct.pack("HP", 4, ctypes.addressof(program)))
+
+    def receive():
+        c("ioctl", listener, RECEIVE, call := ctypes.create_string_buffer(80))
+        return struct.unpack("Q24xq40x", call.raw)
+
+    received = blocked(c, "getpgid", 1)
+    first = receive()
+    queued = blocked(c, "getpgid", 2)
+    yield
+    for number, argument in first, receive():
+        c("ioctl", listener, SEND, struct.pack("QqiI", number, argument + 10, 0, 0))
+    same((received(), queued()), (11, 12))
+
+
+@check_in_child
+def limits_on_namespaces_hold():
+    c("unshare", CLONE_NEWUSER)
+    open("/proc/sys/user/max_uts_namespaces", "w").write("1"), c("unshare", CLONE_NEWUTS)
+    yield
+    same(open("/proc/sys/user/max_uts_namespaces").read(), "1\n")
+    fails(errno.ENOSPC, c, "unshare", CLONE_NEWUTS)
+
+
+@check_in_child
 def namespaces():
     uid = os.getuid()
     c("unshare", CLONE_NEWUSER | CLONE_NEWUTS | CLONE_NEWPID | CLONE_NEWNS)

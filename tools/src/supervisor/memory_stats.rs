@@ -91,6 +91,8 @@ impl MemoryStats {
         Some(Resident {
             total: bytes("VmRSS:")?,
             shared: bytes("RssFile:")? + bytes("RssShmem:")?,
+            shmem: bytes("RssShmem:")?,
+            page_tables: bytes("VmPTE:")?,
             peak: bytes("VmHWM:")?,
             minor_faults: number(7)?,
             major_faults: number(9)?,

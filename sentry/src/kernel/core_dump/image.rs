@@ -1,6 +1,6 @@
-//! The ELF file of a core dump. It holds what Linux's default `coredump_filter` chooses.
+//! The ELF file of a core dump. It holds what the process's `coredump_filter` chooses.
 
-use super::{FILE_NAME, notes};
+use super::{DumpFilter, FILE_NAME, notes};
 use crate::config::{MAX_PAGES_ASKED, SMAPS_FIELDS, SmapsEntry};
 use crate::kernel::prelude::*;
 use crate::mm::{VmFlags, Vma};
@@ -11,6 +11,7 @@ use abi::memory::{PAGE_SIZE, Protection};
 use abi::resource::Resource;
 use abi::signal::SigInfo;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
 const CHUNK_SIZE: u64 = 256 << 10;
@@ -35,15 +36,22 @@ impl DumpExtent {
             overlapping.any(|(_, figures)| index.is_some_and(|index| figures[index] > 0))
         };
         let is_nameless = |file: &File| file.location.inode().attributes().is_ok_and(|it| it.links == 0);
+        let filter = DumpFilter::from_bits_retain(task.process.coredump_filter.load(Relaxed));
+        let if_wanted = |kind, extent| if filter.contains(kind) { extent } else { Self::Nothing };
+        let wants_written = filter.contains(DumpFilter::ANON_PRIVATE);
         match &vma.file {
             _ if vma.vm_flags.contains(VmFlags::DONT_DUMP) => Self::Nothing,
-            Some(mapped) if vma.is_shared() && is_nameless(&mapped.file) => Self::ResidentPages,
-            _ if vma.is_shared() => Self::Nothing,
-            _ if has("Swap:") => Self::Everything,
-            None if has("Anonymous:") => Self::ResidentPages,
-            Some(_) if has("Anonymous:") => Self::Everything,
+            Some(mapped) if vma.is_shared() && is_nameless(&mapped.file) => {
+                if_wanted(DumpFilter::ANON_SHARED, Self::ResidentPages)
+            }
+            _ if vma.is_shared() => if_wanted(DumpFilter::MAPPED_SHARED, Self::Everything),
+            _ if wants_written && has("Swap:") => Self::Everything,
+            None if wants_written && has("Anonymous:") => Self::ResidentPages,
+            Some(_) if wants_written && has("Anonymous:") => Self::Everything,
+            Some(_) if filter.contains(DumpFilter::MAPPED_PRIVATE) => Self::Everything,
             Some(mapped)
-                if mapped.offset_of(range.start) == 0
+                if filter.contains(DumpFilter::ELF_HEADERS)
+                    && mapped.offset_of(range.start) == 0
                     && task.read(UserAddr(range.start).cast()) == Ok(elf::MAGIC) =>
             {
                 Self::FirstPage

@@ -16,6 +16,24 @@ use std::sync::atomic::Ordering::Relaxed;
 /// `kernel.core_pattern`
 pub const FILE_NAME: &str = "core";
 
+bitflags::bitflags! {
+    /// /proc/PID/coredump_filter: the kinds of memory that a dump holds.
+    #[derive(Clone, Copy)]
+    pub struct DumpFilter: u32 {
+        const ANON_PRIVATE = 1;
+        const ANON_SHARED = 1 << 1;
+        const MAPPED_PRIVATE = 1 << 2;
+        const MAPPED_SHARED = 1 << 3;
+        const ELF_HEADERS = 1 << 4;
+        /// Private and shared huge pages, and the same of DAX. A guest has none of those.
+        const _ = 0xf << 5;
+    }
+}
+
+impl DumpFilter {
+    pub const DEFAULT: u32 = 0x33;
+}
+
 /// A dump that is under way.
 pub struct Crash {
     info: SigInfo,

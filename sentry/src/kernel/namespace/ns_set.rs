@@ -1,7 +1,7 @@
 //! Moving to other namespaces. All changes are made to a `NsSet`, which then takes effect as a whole.
 
 use super::{Namespace, NsCommon, NsProxy, SimpleNamespace, UserNamespace};
-use crate::auth::Credentials;
+use crate::auth::{Credentials, NamespaceKind};
 use crate::kernel::prelude::*;
 use crate::vfs::FsContext;
 use abi::process::CloneFlags;
@@ -32,29 +32,30 @@ impl NsSet {
             return Ok(());
         }
         self.credentials.require_locally(Caps::SYS_ADMIN)?;
-        let ns = || NsCommon::new(task.budget(), &self.credentials.namespace);
+        let ns = |kind| NsCommon::new(task.budget(), &self.credentials, kind);
         let new = Arc::make_mut(&mut self.namespaces);
         if flags.contains(CloneFlags::NEWNS) {
-            self.fs = self.fs.fork_with_new_namespace(task, ns()?)?;
+            self.fs = self.fs.fork_with_new_namespace(task, ns(NamespaceKind::Mount)?)?;
         }
         if flags.contains(CloneFlags::NEWUTS) {
             let names = new.uts.lock().clone();
-            new.uts = SimpleNamespace::new(ns()?, names.into());
+            new.uts = SimpleNamespace::new(ns(NamespaceKind::Uts)?, names.into());
         }
         if flags.contains(CloneFlags::NEWIPC) {
-            new.ipc = SimpleNamespace::new(ns()?, Default::default());
+            new.ipc = SimpleNamespace::new(ns(NamespaceKind::Ipc)?, Default::default());
         }
         if flags.contains(CloneFlags::NEWPID) {
             if !Arc::ptr_eq(&new.pids_for_children, &task.process.pids) {
                 return err(EINVAL);
             }
-            new.pids_for_children = task.process.pids.child(ns()?)?;
+            new.pids_for_children = task.process.pids.child(ns(NamespaceKind::Pid)?)?;
         }
         if flags.contains(CloneFlags::NEWCGROUP) {
-            new.cgroup = SimpleNamespace::new(ns()?, ());
+            new.cgroup = SimpleNamespace::new(ns(NamespaceKind::Cgroup)?, ());
         }
         if flags.contains(CloneFlags::NEWNET) {
-            new.network = Arc::new(crate::net::NetNamespace::fresh(task.kernel.sockets, ns()?));
+            new.network =
+                Arc::new(crate::net::NetNamespace::fresh(task.kernel.sockets, ns(NamespaceKind::Network)?));
         }
         Ok(())
     }

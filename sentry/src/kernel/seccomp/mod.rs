@@ -3,9 +3,11 @@
 //! A task's mode changes with the task set locked, so that no new thread misses a filter. Its own lock is a leaf.
 
 mod checkpoint;
+mod notify;
 mod program;
 
-pub use checkpoint::ModeRecord;
+pub use checkpoint::{ModeRecord, NotificationRecord};
+pub use notify::{Answer, Listener, ListenerFile, Notification};
 pub use program::{Instruction, MAX_INSTRUCTIONS, Program};
 
 use crate::base::Charge;
@@ -33,20 +35,23 @@ pub enum Mode {
 pub struct Filter {
     program: Program,
     is_logged: bool,
+    listener: Option<Arc<Listener>>,
     earlier: Option<Arc<Filter>>,
     _charge: Charge,
 }
 
 /// How a filter is to be added.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Attachment {
     pub is_logged: bool,
     pub to_all_threads: bool,
+    pub listener: Option<Arc<Listener>>,
 }
 
 impl Drop for Filter {
     /// Iterative, because a guest can stack filters deeply enough to overflow the stack.
     fn drop(&mut self) {
+        self.listener.iter().for_each(|listener| listener.orphan());
         let mut next = self.earlier.take();
         while let Some(mut filter) = next.and_then(Arc::into_inner) {
             next = filter.earlier.take();
@@ -70,6 +75,10 @@ impl Mode {
         std::iter::successors(newest, |filter| filter.earlier.as_ref())
     }
 
+    fn listeners(&self) -> impl Iterator<Item = &Arc<Listener>> {
+        self.filters().filter_map(|filter| filter.listener.as_ref())
+    }
+
     /// Whether `other` has all of its filters.
     fn leads_to(&self, other: &Self) -> bool {
         match self {
@@ -87,6 +96,8 @@ pub enum Verdict {
     Skip(u64),
     /// The tracer is to decide, and is given this.
     Trace(u32),
+    /// A listener is to decide, and has been told.
+    Notify(Notification),
 }
 
 impl Task {
@@ -96,7 +107,15 @@ impl Task {
 
     pub fn set_seccomp_mode(&self, mode: Mode) {
         self.set_work_flags(WorkFlags::FILTERED, !matches!(mode, Mode::Off));
-        self.info.lock().seccomp = mode;
+        let _old = std::mem::replace(&mut self.info.lock().seccomp, mode);
+    }
+
+    /// A listener hangs up when its last task exits, and not when that is reaped.
+    pub(super) fn leave_listeners(&self) {
+        if self.work_flags().contains(WorkFlags::FILTERED) && self.seccomp_mode().listeners().next().is_some()
+        {
+            self.set_seccomp_mode(Mode::Off);
+        }
     }
 
     pub fn enter_strict_mode(&self) -> SysResult<()> {
@@ -120,13 +139,16 @@ impl Task {
         {
             return err(ENOMEM);
         }
+        if how.listener.is_some() && old.listeners().any(|listener| listener.is_open()) {
+            return err(EBUSY);
+        }
         let threads = if how.to_all_threads { self.process.threads() } else { Vec::new() };
         if let Some(rival) = threads.iter().find(|thread| !thread.seccomp_mode().leads_to(&old)) {
             return Ok(Some(rival.tid()));
         }
         let earlier = old.filters().next().cloned();
-        let new =
-            Mode::Filtered(Arc::new(Filter { program, is_logged: how.is_logged, earlier, _charge: charge }));
+        let Attachment { is_logged, listener, .. } = how;
+        let new = Mode::Filtered(Arc::new(Filter { program, is_logged, listener, earlier, _charge: charge }));
         for thread in threads {
             if self.credentials().no_new_privileges {
                 thread.forbid_new_privileges();
@@ -147,20 +169,21 @@ impl Task {
         }
         let call = u64::from(number as u32) | u64::from(crate::arch::AUDIT_ARCH) << 32;
         let [a, b, c, d, e, f] = context.syscall_arguments();
-        let input = zerocopy::transmute!([call, context.instruction_pointer(), a, b, c, d, e, f]);
-        let results = mode.filters().map(|filter| (filter.program.run(&input), filter.is_logged));
+        let described = [call, context.instruction_pointer(), a, b, c, d, e, f];
+        let input = zerocopy::transmute!(described);
+        let results = mode.filters().map(|filter| (filter.program.run(&input), filter));
         let gravest = results.min_by_key(|(result, _)| (result & SECCOMP_RET_ACTION_FULL) as i32);
-        let (result, is_logged) = gravest.unwrap_or((SECCOMP_RET_ALLOW, false));
+        let Some((result, filter)) = gravest else { return Verdict::Allow };
         let (action, data) = (result & SECCOMP_RET_ACTION_FULL, result & SECCOMP_RET_DATA);
-        if action == SECCOMP_RET_LOG || is_logged && action != SECCOMP_RET_ALLOW {
+        if action == SECCOMP_RET_LOG || filter.is_logged && action != SECCOMP_RET_ALLOW {
             log::debug!("the seccomp filter of thread {} gives {result:#x} for syscall {number}", self.tid());
         }
         match action {
             SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => Verdict::Allow,
             SECCOMP_RET_ERRNO => Verdict::Skip(u64::from(data.min(MAX_ERRNO)).wrapping_neg()),
             SECCOMP_RET_TRACE => Verdict::Trace(data),
-            // As in Linux when there is no notification listener.
-            SECCOMP_RET_USER_NOTIF => Verdict::Skip(ENOSYS.to_register()),
+            SECCOMP_RET_USER_NOTIF => Notification::send(self, filter, described)
+                .map_or(Verdict::Skip(ENOSYS.to_register()), Verdict::Notify),
             SECCOMP_RET_TRAP => {
                 let info = SigInfo::new(Signal::SYS, SIGNAL_CODE, &[context.instruction_pointer(), call]);
                 self.force_signal(SigInfo { errno: data as i32, ..info });

@@ -21,6 +21,10 @@ impl QueueCount {
         self.max.store(max, Relaxed);
     }
 
+    pub fn queued(&self) -> u64 {
+        self.queued.load(Relaxed)
+    }
+
     fn has_reached(&self, limit: u64) -> bool {
         self.queued.load(Relaxed) >= limit.min(self.max.load(Relaxed))
     }

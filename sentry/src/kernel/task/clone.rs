@@ -184,6 +184,7 @@ impl Task {
             (relations.exit_signal, relations.parent_thread) = (exit_signal, self.tid());
         }
         process.oom_score_adjustment.store(self.process.oom_score_adjustment.load(Relaxed), Relaxed);
+        process.coredump_filter.store(self.process.coredump_filter.load(Relaxed), Relaxed);
         let actions = self.process.state.lock().actions.clone();
         process.state.lock().actions = match request.flags {
             flags if flags.contains(CloneFlags::SIGHAND) => actions,

@@ -123,6 +123,7 @@ impl Task {
         self.files().collect_closes(|_, _| true);
         self.set_space(None);
         self.leave_undo_list();
+        self.leave_listeners();
         self.set_files(FdTableUser::new(self.kernel.vfs));
         self.set_fs(FsContext::new(self.kernel.vfs, 0));
         let ipc = self.ipc();

@@ -9,7 +9,7 @@ use crate::pid::{PidNamespace, PidRef};
 use abi::process::WaitStatus;
 use abi::signal::Signal;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub struct Process {
@@ -32,6 +32,8 @@ pub struct Process {
     pub reads: IoCounters,
     pub writes: IoCounters,
     pub oom_score_adjustment: AtomicI32,
+    /// A `DumpFilter`.
+    pub coredump_filter: AtomicU32,
     /// The process has given up its session's terminal, with `TIOCNOTTY`.
     pub has_left_terminal: AtomicBool,
     /// The process has no parent, but a shell outside the sandbox can resume it.
@@ -177,6 +179,7 @@ impl Process {
             reads: IoCounters::default(),
             writes: IoCounters::default(),
             oom_score_adjustment: 0.into(),
+            coredump_filter: crate::kernel::core_dump::DumpFilter::DEFAULT.into(),
             has_left_terminal: has_left_terminal.into(),
             is_job: false.into(),
             awaits_usage: false.into(),

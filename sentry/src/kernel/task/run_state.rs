@@ -5,6 +5,7 @@
 
 use super::{Binprm, VforkWait, WorkFlags};
 use crate::kernel::prelude::*;
+use crate::kernel::seccomp::Notification;
 use crate::kernel::signal::Interrupted;
 
 /// The stops are named as in ptrace(2).
@@ -23,6 +24,8 @@ pub enum RunState {
         skips: bool,
     },
     SeccompStop,
+    /// A seccomp filter's listener is to answer for the call.
+    SeccompNotify(Syscall, Notification),
     /// About to call the handler, perhaps again after it was unwound.
     Syscall(Syscall),
     /// The handler has returned this result, but the syscall is not over.

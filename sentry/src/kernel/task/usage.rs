@@ -16,8 +16,8 @@ pub struct Usage {
     pub(super) sleeps: u64,
     /// The peak resident size, in bytes. Adding two usages keeps the larger.
     pub(super) peak: u64,
-    pub(super) minor_faults: u64,
-    pub(super) major_faults: u64,
+    pub minor_faults: u64,
+    pub major_faults: u64,
 }
 
 impl std::ops::Add for Usage {
@@ -50,6 +50,14 @@ impl From<Usage> for Rusage {
             voluntary_switches: usage.sleeps as i64,
             ..Self::default()
         }
+    }
+}
+
+impl super::Process {
+    /// Like `usage`, with the figures of memory.
+    pub fn measured_usage(&self) -> Usage {
+        let measured = self.kernel.measure_threads(self.threads().iter().map(Arc::as_ref));
+        measured.into_iter().fold(self.usage(), |sum, thread| sum + thread.into())
     }
 }
 

@@ -51,6 +51,7 @@ fn describe(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
         (file.position(), file.location.mount().id, file.location.inode().id().number);
     let mut text =
         format!("pos:\t{position}\nflags:\t0{:o}\nmnt_id:\t{mount}\nino:\t{inode}\n", flags.bits());
+    text += &reader.kernel.vfs.locks.describe_held(&file, &subject.task()?.files(), &subject.pids);
     file.ops().describe(&mut text);
     text.extend(file.downcast::<crate::kernel::task::PidFd>().map(|pidfd| pidfd.describe_for(&subject.pids)));
     Ok(text.into())

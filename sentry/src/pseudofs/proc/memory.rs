@@ -20,6 +20,7 @@ const MAX_STRINGS: u64 = 8 << 20;
 /// The bytes of an address space, by use.
 #[derive(Default)]
 pub struct Sizes {
+    pub peak: u64,
     pub total: u64,
     pub locked: u64,
     pub data: u64,
@@ -45,7 +46,7 @@ impl Sizes {
                 _ => {}
             }
         }
-        Some(sizes)
+        Some(Self { peak: sizes.total.saturating_add(memory.shrinkage()), ..sizes })
     }
 }
 

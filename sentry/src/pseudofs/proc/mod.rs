@@ -10,6 +10,7 @@ mod ipc;
 mod memory;
 mod namespaces;
 mod network;
+mod oom;
 mod pagemap;
 mod process;
 mod status;
@@ -131,6 +132,12 @@ impl Subject for ProcSubject {
         let process = self.process.upgrade()?;
         let threads = &process.state.lock().threads;
         Some(threads.len() + usize::from(!threads.contains_key(&process.pid)))
+    }
+
+    /// That of /proc/PID/fd is the number of descriptors.
+    fn size(&self, name: &[u8]) -> u64 {
+        let task = (name == b"fd").then(|| self.task().ok()).flatten();
+        task.map_or(0, |task| task.files_after_deferred_closes().list().len() as u64)
     }
 
     fn permissions(&self, kind: FileKind, mut mode: u32) -> Permissions {

@@ -1,7 +1,8 @@
 //! The directory of a process or of a thread.
 
-use super::{ProcSubject, descriptors, memory, namespaces, status};
+use super::{ProcSubject, descriptors, memory, namespaces, oom, status};
 use crate::auth::IdKind;
+use crate::kernel::core_dump::DumpFilter;
 use crate::kernel::prelude::*;
 use crate::pseudofs::synthetic::Item::{self, Directory, File, Link, Numbered, Setting, Special, Watched};
 use crate::pseudofs::synthetic::{Series, line};
@@ -19,6 +20,7 @@ macro_rules! entries_with {
         ("cgroup", File(0o444, |_, _| line("0::/"))),
         ("cmdline", File(0o444, memory::command_line)),
         ("comm", Setting(0o644, name, set_name)),
+        ("coredump_filter", Setting(0o644, dump_filter, set_dump_filter)),
         ("cwd", Link(|reader, subject| Ok(Jump(live_task(reader, subject)?.fs().working_directory())))),
         ("environ", File(0o400, memory::environment)),
         ("exe", Link(|reader, subject| Ok(Jump(live_task(reader, subject)?.memory()?.executable.location.clone())))),
@@ -33,7 +35,9 @@ macro_rules! entries_with {
         ("mounts", Watched(0o444, |_, subject| Ok(fs_context(subject)?.mounts()), mount_changes)),
         ("net", super::network::TABLES),
         ("ns", namespaces::LINKS),
-        ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
+        ("oom_adj", Setting(0o644, oom::old_adjustment, oom::set_old_adjustment)),
+        ("oom_score", File(0o444, oom::score)),
+        ("oom_score_adj", Setting(0o644, oom::adjustment, oom::set_adjustment)),
         ("pagemap", Special(0o400, super::pagemap::open)),
         ("personality", File(0o400, personality)),
         ("root", Link(|reader, subject| Ok(Jump(live_task(reader, subject)?.fs().root())))),
@@ -101,17 +105,22 @@ fn personality(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
     line(format_args!("{:08x}", subject.inspect(reader)?.personality.load(Relaxed)))
 }
 
-fn oom_adjustment(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
-    line(subject.task()?.process.oom_score_adjustment.load(Relaxed))
+/// A zombie's is empty.
+fn dump_filter(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let task = subject.task()?;
+    task.memory()
+        .map_or(Ok(Vec::new()), |_| line(format_args!("{:08x}", task.process.coredump_filter.load(Relaxed))))
 }
 
-fn set_oom_adjustment(writer: &Task, subject: &ProcSubject, text: &[u8]) -> SysResult<()> {
-    let value = str::from_utf8(text).ok().and_then(|text| text.trim_end_matches('\0').trim().parse().ok());
-    let value = value.filter(|value| (-1000..=1000).contains(value)).or_errno(EINVAL)?;
-    if value < 0 && !writer.credentials().has(Caps::SYS_RESOURCE) {
-        return err(EACCES);
-    }
-    subject.task()?.process.oom_score_adjustment.store(value, Relaxed);
+/// The number is written as in C.
+fn set_dump_filter(_: &Task, subject: &ProcSubject, text: &[u8]) -> SysResult<()> {
+    let text = str::from_utf8(text).or_errno(EINVAL)?.trim_end_matches(['\0', '\n']);
+    let bits = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => u32::from_str_radix(digits, 16),
+        None => u32::from_str_radix(text, if text.starts_with('0') { 8 } else { 10 }),
+    };
+    let filter = DumpFilter::from_bits_truncate(bits.or_errno(EINVAL)?);
+    subject.task()?.process.coredump_filter.store(filter.bits(), Relaxed);
     Ok(())
 }
 

@@ -61,16 +61,22 @@ pub fn numbers(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
     };
     let flags = IS_RANDOMISED | if has_executed { 0 } else { HAS_NOT_EXECUTED };
     let exit_signal = if subject.thread.is_some() { -1 } else { exit_signal };
-    let (own, children) =
-        (if subject.is_thread { task.cpu_time() } else { process.usage().cpu }, process.children_usage().cpu);
+    let Sizes { total, resident, .. } = Sizes::of(&task).unwrap_or_default();
+    let own = match subject.is_thread {
+        true => task.usage() + resident.into(),
+        false if thread_count(&task) == 1 => process.usage() + resident.into(),
+        false => process.measured_usage(),
+    };
+    let children = process.children_usage();
+    let faults = [own.minor_faults, children.minor_faults, own.major_faults, children.major_faults];
+    let faults = faults.map(|count| count.to_string()).join(" ");
     let [user, system, children_user, children_system] =
-        [own.user, own.system, children.user, children.system].map(to_ticks);
+        [own.cpu.user, own.cpu.system, children.cpu.user, children.cpu.system].map(to_ticks);
     let (nice, policy) = {
         let scheduling = &task.info.lock().scheduling;
         (scheduling.nice, scheduling.policy)
     };
     let (priority, threads, started) = (BASE_PRIORITY + nice, thread_count(&task), to_ticks(task.start_time));
-    let Sizes { total, resident, .. } = Sizes::of(&task).unwrap_or_default();
     let (resident, resident_limit) = (resident.total / PAGE_SIZE, task.limit(Resource::Rss).soft);
     let marks = task.memory().ok().filter(|_| may_inspect).map(|memory| memory.layout()).unwrap_or_default();
     let [code, data, arguments, environment] = [marks.code, marks.data, marks.arguments, marks.environment]
@@ -79,7 +85,7 @@ pub fn numbers(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
     let [pending, _, blocked, ignored, caught] = signal_sets(&task).map(|bits| bits & i32::MAX as u64);
     let exit_code = process.exit_status().filter(|_| may_inspect).map_or(0, |status| status.encode());
     let rest = format!(
-        ") {state} {parent} {group} {session} {terminal} {foreground} {flags} 0 0 0 0 {user} {system} {children_user} \
+        ") {state} {parent} {group} {session} {terminal} {foreground} {flags} {faults} {user} {system} {children_user} \
          {children_system} {priority} {nice} {threads} 0 {started} {total} {resident} {resident_limit} {code} {stack} \
          0 0 {pending} {blocked} {ignored} {caught} 0 0 0 {exit_signal} 0 0 {policy} 0 0 0 {data} {heap} {arguments} \
          {environment} {exit_code}\n"
@@ -139,25 +145,37 @@ pub fn text(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
         add(name, &process.pids.list_from(&subject.pids, id));
     }
     add("Kthread", &0);
-    if let Some(Sizes { total, locked, data, stack, program, libraries, resident }) = sizes {
+    if let Some(Sizes { peak, total, locked, data, stack, program, libraries, resident }) = sizes {
         for (name, bytes) in [
+            ("VmPeak", peak),
             ("VmSize", total),
             ("VmLck", locked),
             ("VmPin", 0),
             ("VmHWM", resident.peak),
             ("VmRSS", resident.total),
             ("RssAnon", resident.total.saturating_sub(resident.shared)),
-            ("RssFile", resident.shared),
+            ("RssFile", resident.shared.saturating_sub(resident.shmem)),
+            ("RssShmem", resident.shmem.min(resident.shared)),
             ("VmData", data),
             ("VmStk", stack),
             ("VmExe", program),
             ("VmLib", libraries),
+            ("VmPTE", resident.page_tables),
             ("VmSwap", 0),
         ] {
             add(name, &format_args!("{:8} kB", bytes >> 10));
         }
+        add("CoreDumping", &u8::from(process.state.lock().crash.is_some()));
     }
     add("Threads", &thread_count(&task));
+    add(
+        "SigQ",
+        &format_args!(
+            "{}/{}",
+            task.kernel.queued_signals.queued(),
+            task.limit(Resource::PendingSignals).soft
+        ),
+    );
     let signals = ["SigPnd", "ShdPnd", "SigBlk", "SigIgn", "SigCgt"].into_iter().zip(signal_sets(&task));
     let capabilities = [
         ("CapInh", credentials.inheritable),

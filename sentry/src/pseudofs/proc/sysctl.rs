@@ -1,8 +1,8 @@
-//! /proc/sys. It shows the limits that the kernel really applies. Names, and the limits of IPC and
-//! asynchronous I/O, can be changed.
+//! /proc/sys. It shows the limits that the kernel really applies. Names, and the limits of IPC,
+//! namespaces and asynchronous I/O, can be changed.
 
 use super::ProcSubject;
-use crate::auth::NOBODY;
+use crate::auth::{MAX_NAMESPACES, NOBODY, NamespaceKind};
 use crate::ipc::queue_fs::{MAX_MESSAGES, MAX_SIZE};
 use crate::kernel::namespace::UtsName;
 use crate::kernel::prelude::*;
@@ -11,6 +11,7 @@ use crate::pseudofs::synthetic::Item::{self, Directory, File, Setting};
 use crate::pseudofs::synthetic::line;
 use crate::tty::{self, Terminals};
 use crate::{fd, mm, vfs};
+use hashbrown::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 macro_rules! fixed {
@@ -38,6 +39,17 @@ macro_rules! ipc_limits {
     };
 }
 
+/// A limit of the reader's user namespace. A capability there decides who may write it, and not the mode.
+macro_rules! max_namespaces {
+    ($kind:ident) => {
+        Setting(
+            0o666,
+            |reader, _| line(reader.credentials().namespace.ucounts.limit(NamespaceKind::$kind)),
+            |writer, _, text| set_max_namespaces(writer, NamespaceKind::$kind, text),
+        )
+    };
+}
+
 const INT: RangeInclusive<u64> = 0..=i32::MAX as u64;
 const IPC_IDS: RangeInclusive<u64> = 0..=1 << 15;
 
@@ -51,8 +63,13 @@ fn numbers(text: &[u8]) -> SysResult<Vec<u64>> {
         .or_errno(EINVAL)
 }
 
-pub const SYSCTLS: Item<ProcSubject> =
-    Directory(&[("fs", FILES), ("kernel", KERNEL), ("net", super::network::SYSCTLS), ("vm", MEMORY)]);
+pub const SYSCTLS: Item<ProcSubject> = Directory(&[
+    ("fs", FILES),
+    ("kernel", KERNEL),
+    ("net", super::network::SYSCTLS),
+    ("user", USER),
+    ("vm", MEMORY),
+]);
 
 const FILES: Item<ProcSubject> = Directory(&[
     (
@@ -71,6 +88,7 @@ const FILES: Item<ProcSubject> = Directory(&[
     ("aio-nr", File(0o444, |reader, _| line(reader.kernel.aio_events.used()))),
     ("dir-notify-enable", fixed!(1)),
     ("file-max", fixed!(i64::MAX)),
+    ("file-nr", File(0o444, open_files)),
     (
         "inotify",
         Directory(&[
@@ -145,7 +163,10 @@ const KERNEL: Item<ProcSubject> = Directory(&[
     ),
     (
         "seccomp",
-        Directory(&[("actions_avail", fixed!("kill_process kill_thread trap errno trace log allow"))]),
+        Directory(&[(
+            "actions_avail",
+            fixed!("kill_process kill_thread trap errno user_notif trace log allow"),
+        )]),
     ),
     (
         "random",
@@ -165,6 +186,16 @@ const KERNEL: Item<ProcSubject> = Directory(&[
     ("tainted", fixed!(0)),
     ("threads-max", fixed!(task::MAX_TASKS)),
     ("version", fixed!(VERSION)),
+]);
+
+const USER: Item<ProcSubject> = Directory(&[
+    ("max_cgroup_namespaces", max_namespaces!(Cgroup)),
+    ("max_ipc_namespaces", max_namespaces!(Ipc)),
+    ("max_mnt_namespaces", max_namespaces!(Mount)),
+    ("max_net_namespaces", max_namespaces!(Network)),
+    ("max_pid_namespaces", max_namespaces!(Pid)),
+    ("max_user_namespaces", max_namespaces!(User)),
+    ("max_uts_namespaces", max_namespaces!(Uts)),
 ]);
 
 const MEMORY: Item<ProcSubject> = Directory(&[
@@ -187,6 +218,25 @@ fn set_name(writer: &Task, field: fn(&mut UtsName) -> &mut Vec<u8>, text: &[u8])
     *field(&mut uts.lock()) =
         text.iter().copied().take_while(|byte| !matches!(byte, 0 | b'\n')).take(MAX_NAME).collect();
     Ok(())
+}
+
+fn set_max_namespaces(writer: &Task, kind: NamespaceKind, text: &[u8]) -> SysResult<()> {
+    let credentials = writer.credentials();
+    credentials.require_locally(Caps::SYS_RESOURCE)?;
+    let limit = Some(numbers(text)?[0]).filter(|limit| *limit <= MAX_NAMESPACES.into()).or_errno(EINVAL)?;
+    credentials.namespace.ucounts.set_limit(kind, limit as u32);
+    Ok(())
+}
+
+/// It counts the files that have a descriptor, so that opening one need not.
+fn open_files(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
+    let tables: HashMap<_, _> = reader.all_fd_tables().into_iter().map(|table| (table.id, table)).collect();
+    let mut files = HashSet::new();
+    for table in tables.values() {
+        table.apply_all_deferred_closes();
+        files.extend(table.list().iter().map(|(_, file, _)| file.id));
+    }
+    line(format_args!("{}\t0\t{}", files.len(), i64::MAX))
 }
 
 fn random_uuid() -> SysResult<Vec<u8>> {

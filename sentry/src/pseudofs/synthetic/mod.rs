@@ -40,6 +40,11 @@ pub trait Subject: Clone + PartialEq + Send + Sync + 'static {
         None
     }
 
+    /// What stat(2) gives as the size of its file with this name.
+    fn size(&self, _name: &[u8]) -> u64 {
+        0
+    }
+
     /// The owner and mode of a file whose table gives it `mode`.
     fn permissions(&self, _kind: FileKind, mode: u32) -> Permissions {
         Permissions { mode, uid: 0, gid: 0 }
@@ -261,7 +266,7 @@ impl<S: Subject> Inode for Node<S> {
                 _ => 1,
             },
             rdev: DeviceId::default(),
-            size: 0,
+            size: self.entry.as_ref().map_or(0, |(_, name)| self.subject.size(name)),
             blocks: 0,
             accessed: self.made,
             modified: self.made,

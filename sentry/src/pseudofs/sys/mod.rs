@@ -2,12 +2,12 @@
 
 mod network;
 
-use super::synthetic::Item::{self, Directory, File, Numbered};
+use super::synthetic::Item::{self, Directory, File, Link, Numbered};
 use super::synthetic::{Series, Subject, Synthetic, line};
 use crate::arch::cpuid::{Cache, PROCESSOR};
 use crate::checkpoint::{Loader, Saver};
 use crate::kernel::prelude::*;
-use crate::vfs::FileSystem;
+use crate::vfs::{FileSystem, LinkTarget};
 use platform::runtime::cpu_count;
 
 const MAGIC: u64 = 0x6265_6572;
@@ -75,6 +75,10 @@ fn all_cpus() -> Vec<u32> {
     (0..cpu_count() as u32).collect()
 }
 
+fn find_cpu(_: &Task, place: &Indices, cpu: u32) -> SysResult<Indices> {
+    if (cpu as usize) < cpu_count() { Ok(Indices { cpu, ..*place }) } else { Err(ENOENT) }
+}
+
 const ALL_LIST: Item<Indices> = File(0o444, |_, _| line(cpu_list(&all_cpus())));
 const ALL_MASK: Item<Indices> = File(0o444, |_, _| line(cpu_mask(&all_cpus(), cpu_count())));
 const OWN_LIST: Item<Indices> = File(0o444, |_, place| line(place.cpu));
@@ -113,11 +117,10 @@ const CPUS: Item<Indices> = Numbered(
         mode: 0o755,
         prefix: "cpu",
         numbers: |_, _| Ok(all_cpus()),
-        subject: |_, place, cpu| {
-            if (cpu as usize) < cpu_count() { Ok(Indices { cpu, ..*place }) } else { Err(ENOENT) }
-        },
+        subject: find_cpu,
         item: Directory(&[
             ("cache", CACHES),
+            ("node0", Link(|_, _| Ok(LinkTarget::Path(b"../../node/node0".into())))),
             ("online", File(0o444, |_, _| line(1))),
             ("topology", TOPOLOGY),
         ]),
@@ -128,18 +131,26 @@ const NODES: Item<Indices> = Directory(&[
     ("has_cpu", ZERO),
     ("has_memory", ZERO),
     ("has_normal_memory", ZERO),
-    (
-        "node0",
-        Directory(&[
-            ("cpulist", ALL_LIST),
-            ("cpumap", ALL_MASK),
-            ("distance", File(0o444, |_, _| line(10))),
-            ("meminfo", File(0o444, node_memory)),
-        ]),
-    ),
+    ("node0", NODE),
     ("online", ZERO),
     ("possible", ZERO),
 ]);
+
+const NODE: Item<Indices> = Numbered(
+    &[
+        ("cpulist", ALL_LIST),
+        ("cpumap", ALL_MASK),
+        ("distance", File(0o444, |_, _| line(10))),
+        ("meminfo", File(0o444, node_memory)),
+    ],
+    &Series {
+        mode: 0o755,
+        prefix: "cpu",
+        numbers: |_, _| Ok(all_cpus()),
+        subject: find_cpu,
+        item: Link(|_, place| Ok(LinkTarget::Path(format!("../../cpu/cpu{}", place.cpu).into()))),
+    },
+);
 
 fn node_memory(reader: &Task, _: &Indices) -> SysResult<Vec<u8>> {
     let [total, _, _, free] = reader.kernel.memory_use().map(|bytes| bytes >> 10);
@@ -180,6 +191,7 @@ const CACHES: Item<Indices> = Numbered(
         subject: |_, place, cache| Indices { cache, ..*place }.cache().and(Ok(Indices { cache, ..*place })),
         item: Directory(&[
             ("coherency_line_size", File(0o444, |_, place| line(place.cache()?.line_size))),
+            ("id", File(0o444, |_, place| line(place.cache_users()?[0]))),
             ("level", File(0o444, |_, place| line(place.cache()?.level))),
             ("number_of_sets", File(0o444, |_, place| line(place.cache()?.sets))),
             ("physical_line_partition", File(0o444, |_, place| line(place.cache()?.partitions))),

@@ -103,6 +103,7 @@ async fn wait(task: &Task, state: &RunState) -> Result<(), Unwound> {
             task.wait_or_unwind(|| task.is_only_thread()).await
         }
         RunState::SyscallWork(.., SyscallWork::Vfork(vfork)) => vfork.wait(task).await,
+        RunState::SeccompNotify(_, notification) => notification.wait(task).await,
         _ => task.wait_for_tracer().await,
     }
 }
@@ -117,6 +118,9 @@ async fn after_wait(task: &Task, state: RunState) -> RunState {
         }
         RunState::SyscallEnterStop { skips } => syscall::after_enter_stop(task, skips).await,
         RunState::SeccompStop => syscall::after_seccomp_stop(task).await,
+        RunState::SeccompNotify(call, notification) => {
+            syscall::after_answer(task, call, notification.answer()).await
+        }
         RunState::SyscallWork(call, result, work) => syscall::after_work(task, call, result, work).await,
         RunState::SyscallExitStop { keeps_mask } => syscall::after_exit_stop(task, keeps_mask),
         RunState::ExitStop => {

@@ -4,7 +4,7 @@
 use super::finish_injected_calls;
 use crate::kernel::prelude::*;
 use crate::kernel::ptrace::Event;
-use crate::kernel::seccomp::Verdict;
+use crate::kernel::seccomp::{Answer, Verdict};
 use crate::kernel::signal::Interrupted;
 use crate::kernel::task::{RunState, Syscall, SyscallWork, WorkFlags};
 use crate::syscalls::dispatch;
@@ -36,11 +36,25 @@ pub async fn after_seccomp_stop(task: &Task) -> RunState {
     if (task.traced_syscall() as i32) < 0 { skip(task).await } else { filter(task, true).await }
 }
 
+pub async fn after_answer(task: &Task, call: Syscall, answer: Answer) -> RunState {
+    let (result, interrupted) = match answer {
+        Answer::Continue if call.number as i32 != -1 && !task.is_exiting() => return RunState::Syscall(call),
+        Answer::Continue => (ENOSYS.to_register(), None),
+        Answer::Skip(result) => (result, None),
+        Answer::Interrupted => {
+            (ERESTARTSYS.to_register(), Some(Interrupted { number: call.number, code: ERESTARTSYS }))
+        }
+    };
+    task.context.lock().set_return_value(result);
+    if task.is_traced() { exit_traced(task, false).await } else { end(task, interrupted, false) }
+}
+
 async fn filter(task: &Task, has_asked_tracer: bool) -> RunState {
     if task.is_exiting() {
         return skip(task).await;
     }
     let number = task.traced_syscall();
+    let call = || Syscall { number, arguments: task.context.lock().syscall_arguments(), is_patched: false };
     let is_filtered = task.work_flags().contains(WorkFlags::FILTERED);
     match if is_filtered { task.filter_syscall(number) } else { Verdict::Allow } {
         Verdict::Skip(result) => task.context.lock().set_return_value(result),
@@ -50,10 +64,8 @@ async fn filter(task: &Task, has_asked_tracer: bool) -> RunState {
             }
         }
         Verdict::Trace(_) | Verdict::Allow if number as i32 == -1 => {}
-        Verdict::Trace(_) | Verdict::Allow => {
-            let arguments = task.context.lock().syscall_arguments();
-            return RunState::Syscall(Syscall { number, arguments, is_patched: false });
-        }
+        Verdict::Trace(_) | Verdict::Allow => return RunState::Syscall(call()),
+        Verdict::Notify(notification) => return RunState::SeccompNotify(call(), notification),
     }
     skip(task).await
 }

@@ -81,7 +81,7 @@ fn set_flags(task: &Task, fd: Fd, file: &File, flags: OpenFlags) -> SysResult<()
     Ok(())
 }
 
-pub fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult<u64> {
+pub async fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult<u64> {
     let files = task.files();
     let file = files.get(fd)?;
     let is_on = || task.read(argument.cast::<i32>()).map(|value| value != 0);
@@ -113,6 +113,10 @@ pub fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult
             FS_IOC_GETFLAGS | FS_IOC_SETFLAGS | FS_IOC_FSGETXATTR | FS_IOC_FSSETXATTR,
             FileKind::Regular | FileKind::Directory,
         ) => crate::vfs::inode_flags::ioctl(task, &file.location, request, argument)?,
+        (abi::seccomp::NOTIF_RECV, FileKind::Anonymous) => {
+            let listener = file.downcast::<crate::kernel::seccomp::ListenerFile>().or_errno(ENOTTY)?;
+            Box::pin(listener.receive(task, argument.cast())).await?
+        }
         _ if file.facts().contains(OpenFacts::NO_IOCTL) => return err(EACCES),
         _ => return file.ops().ioctl(task, &file, request, argument),
     }

@@ -49,7 +49,7 @@ super::table::syscalls! {
     arch_prctl(Hex, Pointer) => thread::arch_prctl, Partial("No AMX, shadow stacks or CPUID faulting.");
     personality(Hex) => thread::personality, Partial("Only ADDR_NO_RANDOMIZE and STICKY_TIMEOUTS have an effect.");
     prctl(Int, Hex, Hex, Hex, Hex) => prctl::prctl, Partial("Nothing that tunes the host.");
-    seccomp(Int, Hex, Pointer) => seccomp::seccomp, Partial("No user notification.");
+    seccomp(Int, Hex, Pointer) => seccomp::seccomp, Full;
     ptrace(Int, Int, Hex, Hex) => ptrace::ptrace.await, Partial("No hardware breakpoints or watchpoints.");
     process_vm_readv(Int, InArray(16), Size, InArray(16), Size, Hex) => inspect::process_vm_readv, Full;
     process_vm_writev(Int, InArray(16), Size, InArray(16), Size, Hex) => inspect::process_vm_writev, Full;

@@ -43,10 +43,7 @@ pub fn prlimit64(
 
 pub fn getrusage(task: &Task, who: i32, out: UserPtr<Rusage>) -> SysResult<()> {
     let usage = match (who, who as u32) {
-        (_, RUSAGE_SELF) => {
-            let measured = task.kernel.measure_threads(task.process.threads().iter().map(Arc::as_ref));
-            measured.into_iter().fold(task.process.usage(), |sum, thread| sum + thread.into())
-        }
+        (_, RUSAGE_SELF) => task.process.measured_usage(),
         (_, RUSAGE_THREAD) => task.usage() + task.resident().into(),
         (RUSAGE_CHILDREN, _) => task.process.children_usage(),
         _ => return err(EINVAL),

@@ -12,6 +12,7 @@ pub use ranges::RangeLock;
 
 use super::{FdTable, File, HostLocks, InodeId, LockKind};
 use crate::base::{Charge, ObjectId, WaitError, WaitQueue};
+use crate::pid::PidNamespace;
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::poll::Events;
@@ -310,29 +311,43 @@ impl Locks {
     }
 
     /// /proc/locks
-    pub fn describe(&self, pids: &crate::pid::PidNamespace) -> String {
+    pub fn describe(&self, pids: &PidNamespace) -> String {
         let ids: Vec<_> = self.files.lock().keys().copied().collect();
+        let lines = ids.into_iter().flat_map(|id| self.lines(id, pids, |_| true));
+        lines.zip(1..).map(|(line, number)| format!("{number}: {line}")).collect()
+    }
+
+    /// The lines of /proc/PID/fdinfo for the locks on a file that it or `table` holds.
+    pub fn describe_held(&self, file: &File, table: &FdTable, pids: &PidNamespace) -> String {
+        let owners = [Owner::file(file), Owner::table(table)];
+        let lines = self.lines(file.location.inode().id(), pids, |owner| owners.contains(&owner));
+        lines.iter().zip(1..).map(|(line, number)| format!("lock:\t{number}: {line}")).collect()
+    }
+
+    fn lines(&self, id: InodeId, pids: &PidNamespace, is_wanted: impl Fn(Owner) -> bool) -> Vec<String> {
+        let handle = Handle { locks: self, id, host: None, entry: self.files.lock().get(&id).cloned() };
+        let Some(state) = handle.entry.as_ref().map(|entry| entry.state.lock()) else { return Vec::new() };
+        let whole = state.whole.iter().map(|&(owner, kind, pid)| (owner, "FLOCK ", kind, pid, WHOLE_FILE));
+        let ranges = state.ranges.iter().map(|lock| {
+            (
+                lock.owner,
+                if lock.pid < 0 { "OFDLCK" } else { "POSIX " },
+                lock.kind,
+                lock.pid,
+                lock.range.clone(),
+            )
+        });
+        let file = format!("{:02x}:{:02x}:{}", id.device.major, id.device.minor, id.number);
         let mut lines = Vec::new();
-        for id in ids {
-            let handle = Handle { locks: self, id, host: None, entry: self.files.lock().get(&id).cloned() };
-            let Some(state) = handle.entry.as_ref().map(|entry| entry.state.lock()) else { continue };
-            let whole = state.whole.iter().map(|&(_, kind, pid)| ("FLOCK ", kind, pid, 0..u64::MAX));
-            let ranges = state.ranges.iter().map(|lock| {
-                (if lock.pid < 0 { "OFDLCK" } else { "POSIX " }, lock.kind, lock.pid, lock.range.clone())
-            });
-            for (class, kind, pid, Range { start, end }) in whole.chain(ranges) {
-                let pid = if pid < 0 { pid } else { pids.show(pid) };
-                let kind = if kind == LockKind::Shared { "READ" } else { "WRITE" };
-                let last = if end == u64::MAX { "EOF".into() } else { (end - 1).to_string() };
-                let file = format!("{:02x}:{:02x}:{}", id.device.major, id.device.minor, id.number);
-                let number = lines.len() + 1;
-                lines
-                    .extend((pid != 0).then(|| {
-                        format!("{number}: {class} ADVISORY  {kind} {pid} {file} {start} {last}\n")
-                    }));
+        for (owner, class, kind, pid, Range { start, end }) in whole.chain(ranges) {
+            let pid = if pid < 0 { pid } else { pids.show(pid) };
+            let kind = if kind == LockKind::Shared { "READ" } else { "WRITE" };
+            let last = if end == u64::MAX { "EOF".into() } else { (end - 1).to_string() };
+            if pid != 0 && is_wanted(owner) {
+                lines.push(format!("{class} ADVISORY  {kind} {pid} {file} {start} {last}\n"));
             }
         }
-        lines.concat()
+        lines
     }
 
     /// Gives up all of an owner's locks on a file.

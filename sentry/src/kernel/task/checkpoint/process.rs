@@ -2,6 +2,7 @@
 
 use super::{CpuRecord, MAX_COUNT};
 use crate::checkpoint::*;
+use crate::kernel::core_dump::DumpFilter;
 use crate::kernel::prelude::*;
 use crate::kernel::signal::{Pending, restore_signal};
 use crate::kernel::task::{ControllingTerminal, Limits, PidFd, Process, ProcessGroup, Session, Usage};
@@ -144,6 +145,8 @@ pub struct ProcessRecord {
     has_executed: bool,
     has_left_terminal: bool,
     oom_score_adj: i32,
+    #[serde(default)]
+    coredump_filter: Option<u32>,
     /// The soft and the hard one, by their `RLIMIT_*` numbers.
     rlimits: Vec<(u64, u64)>,
     sighand: Ref,
@@ -194,6 +197,7 @@ impl Save for Process {
             has_executed: relations.has_executed,
             has_left_terminal: self.has_left_terminal.load(Relaxed),
             oom_score_adj: self.oom_score_adjustment.load(Relaxed),
+            coredump_filter: Some(self.coredump_filter.load(Relaxed)),
             rlimits: Resource::ALL.map(|it| limits.get(it)).map(|limit| (limit.soft, limit.hard)).into(),
             sighand: saver.object(&state.actions),
             pending: state.pending.save(),
@@ -251,6 +255,7 @@ impl Save for Process {
                 (record.exited_threads.into(), record.reaped_children.into());
         }
         process.has_left_terminal.store(record.has_left_terminal, Relaxed);
+        process.coredump_filter.store(record.coredump_filter.unwrap_or(DumpFilter::DEFAULT), Relaxed);
         process.oom_score_adjustment.store(record.oom_score_adj.clamp(-1000, 1000), Relaxed);
         for (counters, (calls, bytes)) in [(&process.reads, record.reads), (&process.writes, record.writes)] {
             counters.calls.store(calls, Relaxed);

@@ -2,6 +2,7 @@
 
 use crate::checkpoint::*;
 use crate::kernel::prelude::*;
+use crate::kernel::seccomp::NotificationRecord;
 use crate::kernel::signal::Interrupted;
 use crate::kernel::task::{RunState, Syscall, SyscallWork, VforkWait};
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,6 +20,10 @@ pub enum RunStateRecord {
         skips: bool,
     },
     SeccompStop,
+    SeccompNotify {
+        call: SyscallRecord,
+        notification: NotificationRecord,
+    },
     Syscall(SyscallRecord),
     /// The stop for the event of a call that has been made, with its `rax`.
     EventStop {
@@ -73,6 +78,10 @@ impl RunStateRecord {
             RunState::TrapStop => Self::TrapStop,
             &RunState::SyscallEnterStop { skips } => Self::SyscallEnterStop { skips },
             RunState::SeccompStop => Self::SeccompStop,
+            RunState::SeccompNotify(call, notification) => Self::SeccompNotify {
+                call: syscall(call),
+                notification: NotificationRecord::new(notification),
+            },
             RunState::Syscall(call) => Self::Syscall(syscall(call)),
             RunState::SyscallWork(call, result, work) => {
                 let (call, result) = (syscall(call), result.unwrap_or_else(Errno::to_register));
@@ -92,7 +101,7 @@ impl RunStateRecord {
     }
 
     /// Every task must be in the task set by now.
-    pub fn restore(self, task: &Task) -> Result<RunState> {
+    pub fn restore(self, task: &Arc<Task>) -> Result<RunState> {
         let interrupted = |call: Option<InterruptedRecord>| {
             let restore = |InterruptedRecord { number, result }| {
                 let code = Errno::from_register(result).err().filter(|code| code.is_restart());
@@ -121,6 +130,9 @@ impl RunStateRecord {
             Self::TrapStop => RunState::TrapStop,
             Self::SyscallEnterStop { skips } => RunState::SyscallEnterStop { skips },
             Self::SeccompStop => RunState::SeccompStop,
+            Self::SeccompNotify { call, notification } => {
+                RunState::SeccompNotify(syscall(call), notification.restore(task)?)
+            }
             Self::Syscall(call) => RunState::Syscall(syscall(call)),
             Self::EventStop { call, result, vfork: wait } => {
                 with_work(call, result, SyscallWork::EventStop(wait.map(vfork).transpose()?))
