@@ -4,6 +4,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod agents;
 mod snapshots;
 
 use harness::Scene;
