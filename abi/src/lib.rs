@@ -17,6 +17,7 @@ pub mod capability;
 pub mod landlock;
 pub mod memory;
 pub mod mount;
+pub mod netfilter;
 pub mod netlink;
 pub mod poll;
 pub mod seccomp;

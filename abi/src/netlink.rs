@@ -5,11 +5,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 const ALIGNMENT: usize = 4;
 /// The bits of an attribute's kind that are not flags.
 const KIND_MASK: u16 = 0x3fff;
+const NESTED: u16 = 0x8000;
 
 pub const IFF_UP: u32 = 0x1;
 pub const IFF_BROADCAST: u32 = 0x2;
 pub const IFF_LOOPBACK: u32 = 0x8;
 pub const IFF_RUNNING: u32 = 0x40;
+pub const IFF_NOARP: u32 = 0x80;
+pub const IFF_PROMISC: u32 = 0x100;
+pub const IFF_ALLMULTI: u32 = 0x200;
 pub const IFF_MULTICAST: u32 = 0x1000;
 pub const IFF_LOWER_UP: u32 = 0x1_0000;
 pub const ARPHRD_ETHER: u16 = 1;
@@ -20,14 +24,18 @@ pub mod kind {
     pub const ERROR: u16 = 2;
     pub const DONE: u16 = 3;
     pub const NEW_LINK: u16 = 16;
+    pub const DELETE_LINK: u16 = 17;
     pub const GET_LINK: u16 = 18;
     pub const SET_LINK: u16 = 19;
     pub const NEW_ADDRESS: u16 = 20;
     pub const DELETE_ADDRESS: u16 = 21;
     pub const GET_ADDRESS: u16 = 22;
     pub const NEW_ROUTE: u16 = 24;
+    pub const DELETE_ROUTE: u16 = 25;
     pub const GET_ROUTE: u16 = 26;
     pub const GET_NEIGHBOUR: u16 = 30;
+    pub const NEW_NSID: u16 = 88;
+    pub const GET_NSID: u16 = 90;
 }
 
 /// The flags of a message.
@@ -39,38 +47,76 @@ pub mod flag {
     pub const REPLACE: u16 = 0x100;
     pub const EXCLUSIVE: u16 = 0x200;
     pub const CREATE: u16 = 0x400;
+    pub const APPEND: u16 = 0x800;
+    /// In a request to delete: it fails if the object is not empty.
+    pub const NOT_RECURSIVE: u16 = 0x100;
     /// In an acknowledgement: it quotes only the request's header.
     pub const CAPPED: u16 = 0x100;
 }
 
-/// The kinds of attribute: `IFLA_*`, `IFA_*` and `RTA_*`.
+/// The kinds of attribute: `IFLA_*`, `IFA_*`, `RTA_*` and `NETNSA_*`.
 pub mod attribute {
     pub const LINK_ADDRESS: u16 = 1;
     pub const LINK_BROADCAST: u16 = 2;
     pub const LINK_NAME: u16 = 3;
     pub const LINK_MTU: u16 = 4;
+    pub const LINK_PEER: u16 = 5;
     pub const LINK_DISCIPLINE: u16 = 6;
+    pub const LINK_STATISTICS: u16 = 7;
+    pub const LINK_MASTER: u16 = 10;
+    pub const LINK_PORT: u16 = 12;
     pub const LINK_QUEUE_LENGTH: u16 = 13;
     pub const LINK_STATE: u16 = 16;
     pub const LINK_MODE: u16 = 17;
+    pub const LINK_INFO: u16 = 18;
+    pub const LINK_NAMESPACE_PID: u16 = 19;
+    pub const LINK_ALIAS: u16 = 20;
+    pub const LINK_STATISTICS_64: u16 = 23;
     pub const LINK_GROUP: u16 = 27;
+    pub const LINK_NAMESPACE_FD: u16 = 28;
+    pub const LINK_EXTENSION_MASK: u16 = 29;
+    pub const LINK_TRANSMIT_QUEUES: u16 = 31;
+    pub const LINK_RECEIVE_QUEUES: u16 = 32;
+    pub const LINK_CARRIER: u16 = 33;
+    pub const LINK_PEER_NSID: u16 = 37;
+    pub const LINK_GSO_SEGMENTS: u16 = 40;
+    pub const LINK_GSO_SIZE: u16 = 41;
+    pub const INFO_KIND: u16 = 1;
+    pub const INFO_DATA: u16 = 2;
+    pub const INFO_PORT_KIND: u16 = 4;
+    pub const INFO_PORT_DATA: u16 = 5;
+    pub const VETH_PEER: u16 = 1;
+    pub const PORT_STATE: u16 = 1;
+    pub const PORT_HAIRPIN: u16 = 4;
+    pub const PORT_ISOLATED: u16 = 33;
     pub const ADDRESS_PEER: u16 = 1;
     pub const ADDRESS_LOCAL: u16 = 2;
     pub const ADDRESS_LABEL: u16 = 3;
     pub const ADDRESS_BROADCAST: u16 = 4;
     pub const ADDRESS_LIFETIMES: u16 = 6;
+    pub const ADDRESS_FLAGS: u16 = 8;
     pub const ROUTE_DESTINATION: u16 = 1;
     pub const ROUTE_LINK: u16 = 4;
     pub const ROUTE_GATEWAY: u16 = 5;
     pub const ROUTE_METRIC: u16 = 6;
     pub const ROUTE_SOURCE: u16 = 7;
+    pub const ROUTE_METRICS: u16 = 8;
     pub const ROUTE_HOPS: u16 = 9;
     pub const ROUTE_TABLE: u16 = 15;
+    pub const ROUTE_PREFERENCE: u16 = 20;
+    pub const NSID: u16 = 1;
+    pub const NSID_PID: u16 = 2;
+    pub const NSID_FD: u16 = 3;
 }
 
 pub const MAIN_TABLE: u8 = 254;
 pub const UNICAST_ROUTE: u8 = 1;
 pub const LOCAL_ROUTE: u8 = 2;
+pub const BROADCAST_ROUTE: u8 = 3;
+pub const MULTICAST_ROUTE: u8 = 5;
+pub const BLACKHOLE_ROUTE: u8 = 6;
+pub const UNREACHABLE_ROUTE: u8 = 7;
+pub const PROHIBIT_ROUTE: u8 = 8;
 
 crate::wire_structs! {
     /// `struct nlmsghdr`
@@ -137,8 +183,8 @@ pub fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
 }
 
 /// What follows the fixed part of a message's body.
-#[derive(Clone, Copy)]
-pub struct Attributes<'a>(&'a [u8]);
+#[derive(Clone, Copy, Default)]
+pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
     /// Splits a body into its fixed part and its attributes.
@@ -152,6 +198,19 @@ impl<'a> Attributes<'a> {
 
     pub fn number(self, kind: u16) -> Option<u32> {
         u32::read_from_bytes(self.get(kind)?).ok()
+    }
+
+    /// Netfilter's numbers are in network byte order.
+    pub fn be32(self, kind: u16) -> Option<u32> {
+        self.number(kind).map(u32::from_be)
+    }
+
+    pub fn be64(self, kind: u16) -> Option<u64> {
+        self.get(kind)?.try_into().ok().map(u64::from_be_bytes)
+    }
+
+    pub fn nested(self, kind: u16) -> Option<Self> {
+        self.get(kind).map(Self)
     }
 
     pub fn text(self, kind: u16) -> Option<&'a str> {
@@ -177,11 +236,16 @@ impl<'a> Iterator for Attributes<'a> {
 
 /// A message that is being built.
 pub struct Message {
-    kind: u16,
-    body: Vec<u8>,
+    pub kind: u16,
+    pub body: Vec<u8>,
 }
 
 impl Message {
+    /// Attributes that are to go inside another.
+    pub fn nest() -> Self {
+        Self { kind: 0, body: Vec::new() }
+    }
+
     pub fn new<T: IntoBytes + Immutable + ?Sized>(kind: u16, fixed: &T) -> Self {
         Self { kind, body: fixed.as_bytes().to_vec() }
     }
@@ -191,6 +255,27 @@ impl Message {
         self.body.extend(value.as_bytes());
         self.body.resize(self.body.len().next_multiple_of(ALIGNMENT), 0);
         self
+    }
+
+    pub fn with_some<T: IntoBytes + Immutable>(self, kind: u16, value: Option<T>) -> Self {
+        value.iter().fold(self, |message, value| message.with(kind, value))
+    }
+
+    /// Linux leaves out `NLA_F_NESTED` in its older families, and some programs rely on that.
+    pub fn with_nest(self, kind: u16, nest: Self) -> Self {
+        self.with(kind, &nest.body[..])
+    }
+
+    pub fn with_flagged_nest(self, kind: u16, nest: Self) -> Self {
+        self.with_nest(kind | NESTED, nest)
+    }
+
+    pub fn with_be32(self, kind: u16, value: u32) -> Self {
+        self.with(kind, &value.to_be_bytes())
+    }
+
+    pub fn with_be64(self, kind: u16, value: u64) -> Self {
+        self.with(kind, &value.to_be_bytes())
     }
 
     pub fn with_text(self, kind: u16, text: &str) -> Self {

@@ -57,4 +57,5 @@ mod streams;
 mod stub;
 mod unsaved;
 mod verify;
+mod virtual_network;
 mod volumes;

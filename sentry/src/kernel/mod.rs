@@ -78,7 +78,7 @@ impl Kernel {
     ) -> &'static Self {
         let (user_namespace, budget) = (UserNamespace::initial(), Budget::new(config.memory_bytes / 2));
         let vfs = Vfs::new(&user_namespace);
-        let sockets = crate::net::Stack::new(&budget);
+        let sockets = crate::net::Stack::new(&budget, namespace::find_network);
         let kernel = Box::leak(Box::new(Self {
             platform,
             clock_offsets: Default::default(),

@@ -1,7 +1,8 @@
 //! The records of network namespaces, and of what sockets of all families have.
 
+use super::device::{DevicesRecord, LoopbackRecord};
 use super::inet::{self, CursorsRecord};
-use super::interfaces::{Interfaces, LOOPBACK};
+use super::netfilter::NetfilterRecord;
 use super::netlink::NetlinkSocket;
 use super::options::{MIN_RECEIVE_BUFFER, MIN_SEND_BUFFER, Options, TimeUnit};
 use super::unix::UnixSocket;
@@ -12,9 +13,8 @@ use crate::checkpoint::*;
 use crate::prelude::*;
 use crate::vfs::{FileOps, Restorer, VfsPath};
 use abi::file::OpenFlags;
-use abi::netlink::IFF_UP;
 use abi::socket::SocketKind;
-use gofer_protocol::net::{Cidr, dns};
+use gofer_protocol::net::dns;
 use hashbrown::HashSet;
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,8 +27,15 @@ const MAX_SETTINGS: usize = 128;
 #[derive(Serialize, Deserialize)]
 pub struct NamespaceRecord {
     ns: NsRecord,
-    /// The other interfaces are the gofer's.
     loopback: LoopbackRecord,
+    #[serde(default)]
+    devices: DevicesRecord,
+    #[serde(default)]
+    netfilter: NetfilterRecord,
+    #[serde(default)]
+    mib: Vec<u64>,
+    #[serde(default)]
+    ping_group_range: Option<[Gid; 2]>,
     somaxconn: u32,
     ip_unprivileged_port_start: u16,
     /// The last name that a Unix socket was bound to automatically.
@@ -38,43 +45,25 @@ pub struct NamespaceRecord {
     resolved: Vec<(Text<IpAddr>, String)>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct LoopbackRecord {
-    is_up: bool,
-    mtu: u32,
-    /// Each with the length of its prefix.
-    addresses: Vec<(Text<IpAddr>, u8)>,
-}
-
-impl LoopbackRecord {
-    fn new(interfaces: &Interfaces) -> Result<Self> {
-        let link = interfaces.link(LOOPBACK)?;
-        let addresses =
-            interfaces.loopback_blocks.iter().map(|block| (Text(block.address), block.prefix)).collect();
-        Ok(Self { is_up: link.flags & IFF_UP != 0, mtu: link.mtu, addresses })
-    }
-
-    fn restore(self, interfaces: &mut Interfaces) -> SysResult<()> {
-        interfaces.set_loopback_up(self.is_up);
-        interfaces.set_loopback_mtu(self.mtu)?;
-        interfaces.loopback_blocks.clear();
-        let mut blocks = self.addresses.into_iter().map(|(Text(address), prefix)| Cidr { address, prefix });
-        blocks.try_for_each(|block| interfaces.add_loopback_address(block))
-    }
-}
-
 impl Save for NetNamespace {
     const KIND: &'static str = "net_namespace";
     type Record = NamespaceRecord;
 
     fn save(self: &Arc<Self>, saver: &mut Saver) -> Result<Self::Record> {
-        let loopback = LoopbackRecord::new(&self.interfaces.read())?;
+        let all = self.stack.devices.read();
+        let (loopback, devices) =
+            (LoopbackRecord::new(all.of(self.id))?, DevicesRecord::new(&all, self, saver));
+        drop(all);
         let last_autobind = self.abstract_names.lock().next_automatic;
         // It fails only if the gofer has been cut off, and then no address works.
         let resolved = self.gofer().and_then(|gofer| gofer.list_resolved().ok()).unwrap_or_default();
         Ok(NamespaceRecord {
             ns: NsRecord::new(&self.ns, saver),
             loopback,
+            devices,
+            netfilter: NetfilterRecord::new(self, saver),
+            mib: self.mib.save(),
+            ping_group_range: Some(*self.ping_groups.lock()),
             somaxconn: self.max_backlog.load(Relaxed) as u32,
             ip_unprivileged_port_start: self.first_open_port.load(Relaxed),
             last_autobind,
@@ -86,10 +75,14 @@ impl Save for NetNamespace {
     fn restore(record: Self::Record, loader: &mut Loader) -> Result<Arc<Self>> {
         let network = match record.ns.is_initial(NamespaceKind::Network) {
             true => loader.context.get::<Arc<Self>>(),
-            false => Arc::new(Self::fresh(loader.context.get(), record.ns.restore(loader)?)),
+            false => Self::fresh(loader.context.get(), record.ns.restore(loader)?),
         };
-        let loopback = record.loopback.restore(&mut network.interfaces.write());
+        let loopback = record.loopback.restore(network.stack.devices.write().of_mut(network.id));
         loopback.map_err(|_| damaged("a loopback interface is not valid"))?;
+        record.devices.restore(&network, loader)?;
+        record.netfilter.restore(&network, loader)?;
+        network.mib.restore(&record.mib);
+        record.ping_group_range.inspect(|range| *network.ping_groups.lock() = *range);
         network.max_backlog.store(record.somaxconn as usize, Relaxed);
         network.first_open_port.store(record.ip_unprivileged_port_start, Relaxed);
         network.abstract_names.lock().next_automatic = record.last_autobind.min(u32::MAX - 1);
@@ -229,6 +222,6 @@ impl Restorer for NetRestorer {
             _ => inet::restore_socket(socket, loader)?,
         };
         hold(socket.common(), loader)?;
-        Ok(Some(Box::new(SocketFile { socket })))
+        Ok(Some(Box::new(SocketFile::new(socket))))
     }
 }

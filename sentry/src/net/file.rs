@@ -9,6 +9,7 @@ use crate::vfs::{self, ByteStream, File, FileOps, Io, Pollable, VfsCaller, VfsPa
 use abi::file::{FileKind, OpenFlags};
 use abi::socket::{AF_UNIX, MessageFlags, SocketKind};
 use abi::{poll::Events, signal::Signal};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub struct SocketFile {
@@ -20,7 +21,12 @@ impl SocketFile {
         let inode = vfs::detached_inode(task, FileKind::Socket);
         let number = socket.common().inode_number.get_or_init(|| inode.id().number);
         let location = VfsPath::detached(task.vfs(), inode, format!("socket:[{number}]").into());
-        File::new(location, flags & OpenFlags::NONBLOCK | OpenFlags::RDWR, Box::new(Self { socket }))
+        File::new(location, flags & OpenFlags::NONBLOCK | OpenFlags::RDWR, Box::new(Self::new(socket)))
+    }
+
+    pub(super) fn new(socket: Arc<dyn Socket>) -> Self {
+        socket.common().network.open_sockets.fetch_add(1, Relaxed);
+        Self { socket }
     }
 
     pub fn of(file: &File) -> SysResult<&Self> {
@@ -141,6 +147,7 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
+        self.socket.common().network.open_sockets.fetch_sub(1, Relaxed);
         self.socket.close();
     }
 }

@@ -2,28 +2,33 @@
 //!
 //! Lock order among Unix sockets: a socket's `setup`, the names, the record of sockets in flight, a listener, any
 //! other socket. Among IP sockets: one socket's state, a listener's backlog, a connection, the ports. Either may
-//! then take the interfaces, netlink's ports, a netlink socket, and last options and wait queues. Passed
+//! then take the devices, then netfilter's locks or netlink's ports and a netlink socket, and last options and wait queues. Passed
 //! descriptors are never dropped under a socket's lock.
 
 mod checkpoint;
 pub mod control;
+pub mod device;
 mod file;
 mod inet;
-mod interfaces;
+mod mib;
 mod namespace;
+mod netfilter;
 pub mod netlink;
 mod options;
+mod packet;
 mod report;
+mod statistics;
 mod sysctls;
+mod transit;
 mod unix;
 mod uplink;
 
 pub use checkpoint::NetRestorer;
 pub use file::SocketFile;
 pub use inet::{EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER, admit_client};
-pub use interfaces::QUEUE_LENGTH;
-pub use namespace::{NetCaller, NetNamespace, Stack};
+pub use namespace::{NamespaceName, NetCaller, NetNamespace, Stack};
 pub use options::{BUFFER_SIZE, OptionValue};
+pub use packet::DEFAULT_HOPS;
 pub use unix::MAX_QUEUED_DATAGRAMS;
 
 use crate::base::{Charge, ObjectId, Sink, Source, WaitQueue};

@@ -166,7 +166,7 @@ impl SocketFile {
     /// setsockopt(2)
     pub fn set_option(&self, task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         let common = self.socket.common();
-        if level != SOL_SOCKET {
+        if level != SOL_SOCKET || name == SO_BINDTODEVICE {
             return self.socket.set_option(task, level, name, value);
         }
         let number: i32 = parse(value)?;

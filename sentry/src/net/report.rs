@@ -1,16 +1,12 @@
-//! The tables of /proc/net.
+//! The tables of /proc/net: sockets, addresses and routes.
 
 use super::NetNamespace;
-use super::interfaces::scope_of;
+use super::device::scope_of;
 use abi::socket::AF_INET;
 use gofer_protocol::net::protocol::Transport;
 use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 
-const TRAFFIC_HEADING: &str = "\
-Inter-|   Receive                                                |  Transmit
- face |bytes    packets errs drop fifo frame compressed multicast|bytes    packets errs drop fifo colls carrier compressed
-";
 /// `RTF_UP` and `RTF_GATEWAY`
 const ROUTE_FLAGS: [u32; 2] = [1, 3];
 
@@ -51,16 +47,6 @@ impl NetNamespace {
             );
         }
         text
-    }
-
-    /// /proc/net/dev. There are no packets to count.
-    pub fn describe_traffic(&self) -> String {
-        let zeros: String =
-            [8, 8, 5, 5, 5, 6, 11, 10, 9, 8, 5, 5, 5, 6, 8, 11].map(|width| format!("{:width$}", 0)).concat();
-        let interfaces = self.current_interfaces();
-        interfaces
-            .links()
-            .fold(TRAFFIC_HEADING.into(), |text, link| format!("{text}{:>6}:{zeros}\n", link.name))
     }
 
     /// /proc/net/if_inet6

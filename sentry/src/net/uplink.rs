@@ -4,6 +4,7 @@
 //! Nothing here enforces policy. The gofer decides, and without one the Sentry cannot make a socket.
 
 use super::NetNamespace;
+use super::device::LOOPBACK;
 use crate::prelude::*;
 use abi::poll::Events;
 use gofer_protocol::net::dns::{self, Code, Question};
@@ -11,7 +12,7 @@ use gofer_protocol::net::protocol::{Accepted, Description, Request, channel};
 use gofer_protocol::net::{Client, Refusal, Refusals};
 use platform::runtime::HostWatch;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 
@@ -66,6 +67,13 @@ impl NetNamespace {
         self.gofer().filter(|_| self.uplink.as_ref().and_then(|uplink| uplink.is_shared.get()) == Some(&true))
     }
 
+    /// Whether a port that nothing here has at this address of its own may be the host's. Not on a link that a guest made.
+    pub(super) fn shares_with_host(&self, address: IpAddr) -> bool {
+        let interfaces = self.interfaces();
+        let link = interfaces.owner_of(address).and_then(|own| interfaces.link(own.link).ok());
+        link.is_some_and(|link| link.index == LOOPBACK || link.is_uplink())
+    }
+
     /// Tells the user if `to` has no route because the sandbox has no network access.
     pub(super) fn note_unreachable(&self, to: SocketAddr) {
         let is_elsewhere = !to.ip().is_loopback() && !to.ip().is_multicast();
@@ -82,7 +90,8 @@ impl NetNamespace {
             let watched = arrivals.clone();
             let admit = move |_| {
                 while let Ok((arrival, stream)) = channel::receive_stream::<Accepted>(&arrivals) {
-                    stream.into_iter().for_each(|stream| super::inet::admit(&network, arrival, stream));
+                    // If this fails, the peer sees its connection close.
+                    let _ = stream.map(|stream| super::inet::admit(&network, arrival, stream));
                 }
             };
             HostWatch::new(watched.as_fd(), Events::IN, admit).ok()

@@ -7,11 +7,15 @@ use crate::plan::network::{
 use crate::policy::Policy;
 use crate::policy::network::{NetworkMode, Publication};
 use anyhow::{Context, Result, anyhow};
-use gofer::net::protocol::NAME_SERVER;
+use gofer::net::protocol::{GATEWAY_NAME_SERVER, NAME_SERVER};
 use gofer::net::{Published, Reach, SavedSecrets, SecretConfig};
 use sentry::config::{MountConfig, MountSource};
+use std::net::SocketAddr;
 
 /// `None` if the policy lets nothing in or out, so that the sandbox needs no network gofer.
+/// Container engines take 127.0.0.53 for systemd-resolved, and give containers this file instead.
+const CONTAINERS_RESOLVER_FILE: &str = "/run/systemd/resolve/resolv.conf";
+
 pub fn plan(policy: &Policy, saved: Option<&SavedSecrets>) -> Result<Option<NetworkPlan>> {
     let (publications, secrets) = (&policy.publish, &policy.secret);
     let filter = policy.filter.as_ref().map(parse_filter).transpose().context("filter")?.unwrap_or_default();
@@ -40,16 +44,20 @@ pub fn plan(policy: &Policy, saved: Option<&SavedSecrets>) -> Result<Option<Netw
 }
 
 /// The resolv.conf and hosts files that send all of a guest's lookups to the sandbox's name server.
-pub fn guest_files(policy: &Policy, hostname: &str) -> [MountConfig; 2] {
-    let mut configuration = format!("nameserver {}\n", NAME_SERVER.ip());
+pub fn guest_files(policy: &Policy, hostname: &str, is_root: bool) -> Vec<MountConfig> {
+    let mut search = String::new();
     // With an allow-list, each search domain would only cause another refused lookup.
     if policy.network == Some(NetworkMode::Open) {
         let own = read(RESOLVER_FILE.as_ref());
         let searches = own.lines().filter(|line| line.starts_with("search") || line.starts_with("domain"));
-        configuration.extend(searches.flat_map(|line| [line, "\n"]));
+        search.extend(searches.flat_map(|line| [line, "\n"]));
     }
     let hosts =
         format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{hostname}\n");
-    [(RESOLVER_FILE, configuration), (HOSTS_FILE, hosts)]
-        .map(|(path, text)| mount(path, MountSource::Text(text.into())))
+    let configuration = |server: SocketAddr| format!("nameserver {}\n{search}", server.ip());
+    let mut files = vec![(RESOLVER_FILE, configuration(NAME_SERVER)), (HOSTS_FILE, hosts)];
+    if is_root && (policy.egress().is_some() || !policy.secret.is_empty()) {
+        files.push((CONTAINERS_RESOLVER_FILE, configuration(GATEWAY_NAME_SERVER)));
+    }
+    files.into_iter().map(|(path, text)| mount(path, MountSource::Text(text.into()))).collect()
 }

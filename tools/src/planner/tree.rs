@@ -55,7 +55,7 @@ pub fn plan(
     mounts.extend(
         user.databases.iter().map(|(path, contents)| mount(path, MountSource::Text(contents.clone()))),
     );
-    mounts.extend(super::network::guest_files(policy, super::HOSTNAME));
+    mounts.extend(super::network::guest_files(policy, super::HOSTNAME, user.uid == 0));
 
     mounts.extend(shared(policy, workspace, user, toolchains, repository, &mut exports)?);
     exports.protect_nested(&mounts);

@@ -9,6 +9,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 /// Where the guest of `cloison do` is told that its name server is.
 pub const NAME_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 53)), 53);
+/// Where it answers too: at the gateway of `eth0`, which a network namespace that a guest has made can reach.
+pub const GATEWAY_NAME_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 0, 1)), 53);
 /// No packet on a channel is longer.
 pub const MAX_PACKET: usize = (64 << 10) + 64;
 

@@ -4,7 +4,7 @@ use crate::net::dns::{self, Code, Question};
 use crate::net::event::{self, Action, Event};
 use crate::net::inspect::Violation;
 use crate::net::policy::Permit;
-use crate::net::protocol::{NAME_SERVER, Transport};
+use crate::net::protocol::{GATEWAY_NAME_SERVER, NAME_SERVER, Transport};
 use crate::net::{Cidr, Filter, Policy, Proxies, Reach, Refusal, Refusals, Resolver};
 use abi::errno::*;
 use parking_lot::Mutex;
@@ -192,7 +192,8 @@ impl Firewall {
     pub fn admit(&self, transport: Transport, to: SocketAddr) -> SysResult<Handling> {
         let to = if transport == Transport::Ping { SocketAddr::new(to.ip(), 0) } else { to };
         if self.policy.reach != Reach::Everything
-            && (to == NAME_SERVER || self.resolver.lock().servers.contains(&to))
+            && ([NAME_SERVER, GATEWAY_NAME_SERVER].contains(&to)
+                || self.resolver.lock().servers.contains(&to))
         {
             return Ok(Handling::NameServer);
         }

@@ -10,7 +10,7 @@ pub use ns_set::NsSet;
 use crate::auth::{NamespaceKind, NsCommon, SimpleNamespace, UserNamespace};
 use crate::ipc::IpcNamespace;
 use crate::kernel::prelude::*;
-use crate::net::{NetNamespace, Stack};
+use crate::net::{NamespaceName, NetNamespace, Stack};
 use crate::pid::PidNamespace;
 use crate::vfs::MountNamespace;
 
@@ -40,7 +40,7 @@ impl NsProxy {
         Arc::new(Self {
             uts: SimpleNamespace::new(NsCommon::initial(NamespaceKind::Uts, owner), names.into()),
             ipc: SimpleNamespace::new(NsCommon::initial(NamespaceKind::Ipc, owner), Default::default()),
-            network: Arc::new(NetNamespace::initial(stack, owner)),
+            network: NetNamespace::initial(stack, owner),
             cgroup: SimpleNamespace::new(NsCommon::initial(NamespaceKind::Cgroup, owner), ()),
             pids_for_children: PidNamespace::initial(owner),
         })
@@ -102,5 +102,20 @@ impl Task {
 
     pub fn uts(&self) -> Arc<UtsNamespace> {
         self.namespaces().uts.clone()
+    }
+}
+
+/// The network namespace that a netlink request names.
+pub fn find_network(task: &dyn VfsCaller, name: NamespaceName) -> SysResult<Arc<NetNamespace>> {
+    match name {
+        NamespaceName::Process(pid) => {
+            let tid = task.pid_from_user(pid)?;
+            let found = Task::of(task).kernel.tasks.lock().task(tid)?;
+            Ok(found.network())
+        }
+        NamespaceName::File(fd) => match task.files().get(fd)?.downcast() {
+            Some(NamespaceFile { namespace: Namespace::Network(network), .. }) => Ok(network.clone()),
+            _ => err(EINVAL),
+        },
     }
 }

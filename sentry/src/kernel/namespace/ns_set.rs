@@ -54,8 +54,7 @@ impl NsSet {
             new.cgroup = SimpleNamespace::new(ns(NamespaceKind::Cgroup)?, ());
         }
         if flags.contains(CloneFlags::NEWNET) {
-            new.network =
-                Arc::new(crate::net::NetNamespace::fresh(task.kernel.sockets, ns(NamespaceKind::Network)?));
+            new.network = crate::net::NetNamespace::fresh(task.kernel.sockets, ns(NamespaceKind::Network)?);
         }
         Ok(())
     }

@@ -65,6 +65,21 @@ pub fn without_port(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
+/// The link of a link-local address, or 0.
+pub fn scope_id(address: SocketAddr) -> u32 {
+    if let SocketAddr::V6(address) = address { address.scope_id() } else { 0 }
+}
+
+/// The address as it is known to one who reaches it by `link`.
+pub fn scoped(mut address: SocketAddr, link: u32) -> SocketAddr {
+    if let SocketAddr::V6(address) = &mut address
+        && address.ip().is_unicast_link_local()
+    {
+        address.set_scope_id(link);
+    }
+    address
+}
+
 pub fn loopback(like: IpAddr) -> IpAddr {
     if like.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }

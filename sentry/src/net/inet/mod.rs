@@ -1,5 +1,5 @@
-//! TCP, UDP and ping over IPv4 and IPv6. Within a network namespace they are queues in memory, with no packets. Traffic
-//! that no local socket takes goes to the network gofer, if there is one.
+//! TCP, UDP and ping over IPv4 and IPv6. Within the sandbox they are queues in memory, with no packets. Traffic
+//! that leaves by the uplink, or that no socket on the loopback takes, goes to the network gofer if there is one.
 //!
 //! Addresses are kept with IPv4 in its own form, and mapped into IPv6 only on their way to the guest.
 
@@ -15,7 +15,9 @@ pub use checkpoint::{CursorsRecord, restore_socket};
 pub use ports::EPHEMERAL_PORTS;
 pub use tcp::{TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER, admit, admit_client};
 
-use super::{NetNamespace, Socket};
+use super::device::{LOOPBACK, Path};
+use super::packet::{Packet, Tuple};
+use super::{Common, Socket};
 use crate::base::ObjectId;
 use crate::net::NetCaller;
 use crate::prelude::*;
@@ -23,7 +25,7 @@ use abi::socket::{AF_INET, SocketKind};
 use gofer_protocol::net::protocol::Transport;
 use hashbrown::HashMap;
 use ports::Ports;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicUsize;
 
 const ICMP: i32 = 1;
@@ -73,6 +75,14 @@ impl Domain {
         self.sockets.lock().remove(&socket.common().id);
     }
 
+    pub fn raw_sockets(&self, family: u16) -> usize {
+        let sockets: Vec<_> = self.sockets.lock().values().filter_map(Weak::upgrade).collect();
+        sockets
+            .iter()
+            .filter(|it| (it.common().family, it.common().kind) == (family, SocketKind::Raw))
+            .count()
+    }
+
     pub fn summaries(&self, transport: Transport, family: u16) -> Vec<Summary> {
         let sockets: Vec<_> = self.sockets.lock().values().filter_map(Weak::upgrade).collect();
         let of_family = sockets.iter().filter(|socket| socket.common().family == family);
@@ -96,6 +106,10 @@ pub fn create(
             Ok(udp::UdpSocket::create(task, family, SocketKind::Datagram, UDP)?)
         }
         (Some(SocketKind::Datagram), _) if protocol == echo => {
+            let (who, [first, last]) = (task.credentials(), *task.network().ping_groups.lock());
+            if !who.groups.iter().chain([&who.gid.effective]).any(|gid| (first..=last).contains(gid)) {
+                return err(EACCES);
+            }
             Ok(udp::UdpSocket::create(task, family, SocketKind::Datagram, echo)?)
         }
         (Some(SocketKind::Stream | SocketKind::Datagram), _) | (Some(SocketKind::Raw), 0) => {
@@ -111,26 +125,39 @@ pub fn create(
     }
 }
 
-impl NetNamespace {
-    /// How a socket that is bound to `bound` reaches `to`, which loses its unspecified address if it has one.
-    fn route(
-        &self,
-        bound: Option<std::net::IpAddr>,
-        to: &mut SocketAddr,
-    ) -> SysResult<super::interfaces::Path> {
-        let bound = bound.filter(|bound| !bound.is_unspecified());
+impl Common {
+    /// The link that the socket must send to `to` by, or 0.
+    fn chosen_link(&self, to: SocketAddr) -> u32 {
+        Some(address::scope_id(to)).filter(|link| *link != 0).unwrap_or_else(|| self.bound_link())
+    }
+
+    fn packet(&self, transport: Transport, from: SocketAddr, to: SocketAddr, payload: usize) -> Packet {
+        let mark = self.options.lock().mark as u32;
+        Packet { mark, owner: Some(self.owner), ..Packet::new(Tuple { transport, from, to }, payload) }
+    }
+
+    /// How the socket, which is bound to `bound`, reaches `to`, which loses its unspecified address if it has one.
+    fn route(&self, bound: Option<IpAddr>, to: &mut SocketAddr) -> SysResult<Path> {
+        let (bound, network, link) =
+            (bound.filter(|bound| !bound.is_unspecified()), &self.network, self.chosen_link(*to));
         if to.ip().is_unspecified() {
             to.set_ip(
                 bound.filter(|bound| bound.is_ipv4() && to.is_ipv4()).unwrap_or(address::loopback(to.ip())),
             );
         }
-        let known = self.interfaces().path_to(to.ip());
-        let found = known.or_else(|_| self.current_interfaces().path_to(to.ip()));
-        let mut path = found.inspect_err(|_| self.note_unreachable(*to))?;
+        let known = network.interfaces().path_by(link, to.ip());
+        let found = known.or_else(|_| network.current_interfaces().path_by(link, to.ip()));
+        let mut path = found.inspect_err(|_| network.note_unreachable(*to))?;
         match bound {
             Some(bound) if bound.is_ipv4() != to.is_ipv4() => return err(ENETUNREACH),
-            Some(bound) if bound.is_loopback() && path.route.is_some() => return err(EINVAL),
+            Some(bound) if bound.is_loopback() && !path.is_local && path.link != LOOPBACK => {
+                return err(EINVAL);
+            }
             Some(bound) => path.source = bound,
+            None if path.source.is_unspecified() && path.link == LOOPBACK => {
+                path.source = address::loopback(to.ip())
+            }
+            None if path.source.is_unspecified() => return err(EADDRNOTAVAIL),
             None => {}
         }
         Ok(path)

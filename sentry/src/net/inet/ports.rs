@@ -58,6 +58,11 @@ fn covers(bind_address: BindAddress, ip: IpAddr) -> bool {
     own == ip || own.is_unspecified() && (own.is_ipv4() == ip.is_ipv4() || bind_address.is_dual)
 }
 
+/// Whether two links can be the same, where 0 stands for any.
+fn is_on_link(one: u32, other: u32) -> bool {
+    one == other || one == 0 || other == 0
+}
+
 pub fn bind_address_of(common: &Common, address: SocketAddr) -> BindAddress {
     let is_wild = address.is_ipv6() && address.ip().is_unspecified();
     BindAddress { address, is_dual: is_wild && common.setting(IPV6, IPV6_V6ONLY) == 0 }
@@ -101,6 +106,7 @@ impl<T> Holder<T> {
         (covers(self.bind_address, bind_address.address.ip())
             || covers(bind_address, self.bind_address.address.ip()))
             && !is_shared
+            && is_on_link(self.common.bound_link(), common.bound_link())
     }
 }
 
@@ -141,12 +147,12 @@ impl<T: Clone> Ports<T> {
         Ok(Binding { ports: self.clone(), serial, bind_address, is_chosen })
     }
 
-    /// The socket that receives traffic from `from` to `to`: the most specific match. Among equal matches, one source
-    /// always gets the same socket.
-    pub fn find(&self, from: SocketAddr, to: SocketAddr) -> Option<T> {
+    /// The socket that receives traffic from `from` to `to` by `link`: the most specific match. Among equal matches,
+    /// one source always gets the same socket.
+    pub fn find(&self, from: SocketAddr, to: SocketAddr, link: u32) -> Option<T> {
         let table = self.0.lock();
         let holders = table.holders.get(&to.port())?;
-        let best = holders.iter().filter(|holder| holder.takes(from, to)).max_by_key(|holder| {
+        let best = holders.iter().filter(|holder| holder.takes(from, to, link)).max_by_key(|holder| {
             let is_balanced = holders.len() > 1 && holder.common.is_on(SO_REUSEPORT);
             let lot = is_balanced
                 .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one((from, holder.serial)));
@@ -161,18 +167,22 @@ impl<T: Clone> Ports<T> {
     }
 
     /// Every socket that receives a broadcast.
-    pub fn find_all(&self, from: SocketAddr, to: SocketAddr) -> Vec<T> {
+    pub fn find_all(&self, from: SocketAddr, to: SocketAddr, link: u32) -> Vec<T> {
         let table = self.0.lock();
         let holders = table.holders.get(&to.port()).into_iter().flatten();
-        holders.filter(|holder| holder.takes(from, to)).filter_map(|holder| holder.receiver.clone()).collect()
+        holders
+            .filter(|holder| holder.takes(from, to, link))
+            .filter_map(|holder| holder.receiver.clone())
+            .collect()
     }
 }
 
 impl<T> Holder<T> {
-    fn takes(&self, from: SocketAddr, to: SocketAddr) -> bool {
+    fn takes(&self, from: SocketAddr, to: SocketAddr, link: u32) -> bool {
         self.receiver.is_some()
             && covers(self.bind_address, to.ip())
             && self.peer.is_none_or(|peer| peer == from)
+            && is_on_link(self.common.bound_link(), link)
     }
 }
 

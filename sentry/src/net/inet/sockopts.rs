@@ -6,6 +6,7 @@ use super::{TCP, UDP};
 use crate::net::options::parse;
 use crate::net::{Common, OptionValue};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::raw::net::*;
 use abi::socket::{AF_INET6, SOL_SOCKET, SocketKind};
 use std::ops::RangeInclusive;
@@ -13,7 +14,7 @@ use std::ops::RangeInclusive;
 pub const IP: i32 = 0;
 pub const IPV6: i32 = 41;
 pub const UDP_CORK: u32 = 1;
-pub const DEFAULT_HOPS: i32 = 64;
+pub const DEFAULT_HOPS: i32 = crate::net::packet::DEFAULT_HOPS as i32;
 
 enum Values {
     Switch,
@@ -41,6 +42,8 @@ fn describe(level: i32, name: u32) -> Option<(i32, Values)> {
         (IPV6, IPV6_RECVHOPOPTS | IPV6_RECVDSTOPTS | IPV6_RECVRTHDR) => (0, Switch),
         (IPV6, IPV6_MULTICAST_LOOP | IPV6_MULTICAST_ALL) => (1, Switch),
         (IPV6, IPV6_UNICAST_HOPS) => (DEFAULT_HOPS, Optional(0..=255)),
+        // What is read is the path's.
+        (IPV6, IPV6_MTU) => (0, Within(0..=i32::MAX)),
         (IPV6, IPV6_TCLASS) => (0, Optional(0..=255)),
         (TCP, TCP_NODELAY | TCP_CORK | TCP_THIN_LINEAR_TIMEOUTS) | (UDP, UDP_CORK) => (0, Switch),
         (TCP, TCP_QUICKACK) => (1, Switch),
@@ -63,7 +66,41 @@ impl Common {
         chosen.map_or_else(|| describe(level, name).map_or(0, |(default, _)| default), |setting| setting.1)
     }
 
-    fn has_level(&self, level: i32) -> bool {
+    /// That of `SO_BINDTODEVICE`, or 0.
+    pub(super) fn bound_link(&self) -> u32 {
+        self.setting(SOL_SOCKET, SO_BINDTOIFINDEX) as u32
+    }
+
+    fn bound_link_name(&self, room: usize) -> SysResult<Vec<u8>> {
+        match self.bound_link() {
+            0 => Ok(Vec::new()),
+            _ if room < IFNAMSIZ as usize => err(EINVAL),
+            index => Ok([self.network.link(index)?.name.as_bytes(), &[0]].concat()),
+        }
+    }
+
+    fn bind_to_link(&self, task: &dyn VfsCaller, name: u32, value: &[u8]) -> SysResult<()> {
+        let index = match value {
+            _ if name == SO_BINDTOIFINDEX => {
+                Some(parse(value)?).filter(|index| *index >= 0).or_errno(EINVAL)?
+            }
+            [] | [0, ..] => 0,
+            _ => self.network.current_interfaces().link_named(value)?.index as i32,
+        };
+        if self.bound_link() != 0 && !self.network.grants(task, Caps::NET_RAW) {
+            return err(EPERM);
+        }
+        self.keep_setting(SOL_SOCKET, SO_BINDTOIFINDEX, index);
+        Ok(())
+    }
+
+    fn keep_setting(&self, level: i32, name: u32, number: i32) {
+        let settings = &mut self.options.lock().settings;
+        settings.retain(|setting| setting.0 != (level, name));
+        settings.push(((level, name), number));
+    }
+
+    pub(super) fn has_level(&self, level: i32) -> bool {
         [SOL_SOCKET, IP, self.protocol].contains(&level) || level == IPV6 && self.family == AF_INET6
     }
 
@@ -74,7 +111,8 @@ impl Common {
             }
             // None can be set.
             (IP, IP_OPTIONS) => Ok(OptionValue::Bytes(Vec::new())),
-            (SOL_SOCKET, SO_BINDTODEVICE) => Ok(OptionValue::Bytes(Vec::new())),
+            (SOL_SOCKET, SO_BINDTODEVICE) => self.bound_link_name(room).map(OptionValue::Bytes),
+            (SOL_SOCKET, SO_BINDTOIFINDEX) => Ok(OptionValue::of(&self.bound_link())),
             (SOL_SOCKET, SO_PEERCRED) => Ok(OptionValue::of(&[0, Uid::MAX, Gid::MAX])),
             _ if describe(level, name).is_none() => Err(unsupported("an option of IP sockets", ENOPROTOOPT)),
             (IP, _) if room < size_of::<i32>() => Ok(OptionValue::of(&(self.setting(level, name) as u8))),
@@ -84,6 +122,7 @@ impl Common {
 
     pub(super) fn set_inet_option(
         &self,
+        task: &dyn VfsCaller,
         level: i32,
         name: u32,
         value: &[u8],
@@ -91,6 +130,7 @@ impl Common {
     ) -> SysResult<()> {
         let (default, values) = match (level, name) {
             _ if !self.has_level(level) => return err(ENOPROTOOPT),
+            (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX) => return self.bind_to_link(task, name, value),
             (IP, IP_OPTIONS) if value.is_empty() => return Ok(()),
             // Datagram sockets deal with these themselves.
             (IP, IP_ADD_MEMBERSHIP) | (IPV6, IPV6_ADD_MEMBERSHIP) => return err(EPROTO),
@@ -111,9 +151,7 @@ impl Common {
             Values::Within(range) | Values::Optional(range) if range.contains(&given) => given,
             _ => return err(EINVAL),
         };
-        let settings = &mut self.options.lock().settings;
-        settings.retain(|setting| setting.0 != (level, name));
-        settings.push(((level, name), number));
+        self.keep_setting(level, name, number);
         Ok(())
     }
 }

@@ -1,9 +1,10 @@
 //! Netlink sockets. The kernel is the only peer, and answers each request before the send returns.
 
 mod checkpoint;
+mod netfilter;
 mod route;
 
-use super::interfaces::Interfaces;
+use super::device::{Devices, Interfaces};
 use super::options::parse;
 use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
 use crate::base::{Charge, Sink};
@@ -23,8 +24,16 @@ use zerocopy::IntoBytes;
 const SOL_NETLINK: i32 = 270;
 /// A dump comes in datagrams that fit the smallest buffer that programs use.
 const DUMP_SIZE: usize = 3776;
+/// The most that is sent at once. iptables-restore sends all its rules so.
+const MAX_REQUEST: usize = 4 << 20;
 const DATAGRAM_COST: usize = 256;
 const SWITCHES: [u32; 4] = [NETLINK_BROADCAST_ERROR, NETLINK_NO_ENOBUFS, NETLINK_CAP_ACK, NETLINK_EXT_ACK];
+
+enum Reply {
+    Done,
+    One(Message),
+    Dump(Vec<Message>),
+}
 
 /// The bound sockets of one network, by protocol and port.
 #[derive(Default)]
@@ -32,10 +41,16 @@ pub struct Domain(Mutex<HashMap<(i32, u32), Weak<NetlinkSocket>>>);
 
 impl Domain {
     /// Sends change notifications to the sockets that subscribe to their groups.
-    pub fn announce(&self, before: &Interfaces, after: &Interfaces) {
-        let sockets: Vec<_> = self.0.lock().values().filter_map(Weak::upgrade).collect();
-        for (group, message) in route::changes(before, after) {
-            for socket in sockets.iter().filter(|socket| socket.common.protocol == NETLINK_ROUTE as i32) {
+    pub fn announce(&self, devices: &Devices, before: &Interfaces, after: &Interfaces) {
+        let mut sockets: Vec<_> = self.0.lock().values().filter_map(Weak::upgrade).collect();
+        sockets.retain(|socket| {
+            socket.common.protocol == NETLINK_ROUTE as i32 && socket.state.lock().groups != 0
+        });
+        if sockets.is_empty() {
+            return;
+        }
+        for (group, message) in route::changes(devices, before, after) {
+            for socket in &sockets {
                 if socket.state.lock().groups & group != 0 {
                     socket.deliver(group, vec![message.finish(0, 0, 0)]);
                 }
@@ -80,7 +95,10 @@ fn check_destination(address: &[u8]) -> SysResult<()> {
 impl NetlinkSocket {
     pub fn create(task: &dyn NetCaller, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
         let Some(kind @ (SocketKind::Raw | SocketKind::Datagram)) = kind else { return err(ESOCKTNOSUPPORT) };
-        if !matches!(protocol as u32, NETLINK_ROUTE | NETLINK_SOCK_DIAG | NETLINK_KOBJECT_UEVENT) {
+        if !matches!(
+            protocol as u32,
+            NETLINK_ROUTE | NETLINK_NETFILTER | NETLINK_SOCK_DIAG | NETLINK_KOBJECT_UEVENT
+        ) {
             return Err(unsupported("a netlink protocol", EPROTONOSUPPORT));
         }
         let common = Common::new(task, AF_NETLINK, kind, protocol)?;
@@ -109,6 +127,9 @@ impl NetlinkSocket {
 
     /// Queues all of `datagrams`, or reports an overrun.
     fn deliver(&self, groups: u32, datagrams: Vec<Vec<u8>>) {
+        if datagrams.is_empty() {
+            return;
+        }
         let mut state = self.state.lock();
         let cost: usize = datagrams.iter().map(|datagram| datagram.len() + DATAGRAM_COST).sum();
         let (used, limit) = (state.charge.bytes(), self.common.options.lock().receive_buffer);
@@ -121,21 +142,43 @@ impl NetlinkSocket {
         }
     }
 
-    /// The datagrams that answer one request.
-    fn answer(&self, task: &dyn VfsCaller, port: u32, request: Header, body: &[u8]) -> Vec<Vec<u8>> {
-        let finish = |message: &Message, flags| message.finish(flags, request.sequence, port);
-        let outcome = match self.common.protocol as u32 {
+    fn serve_all(&self, task: &dyn VfsCaller, port: u32, bytes: &[u8]) {
+        let network = &self.common.network;
+        let answer = |request, body, outcome| self.deliver(0, self.answer(port, request, body, outcome));
+        let (mut requests, is_netfilter) =
+            (netlink::messages(bytes).peekable(), self.common.protocol == NETLINK_NETFILTER as i32);
+        match requests.peek().copied() {
+            Some((request, body)) if is_netfilter && !network.grants(task, Caps::NET_ADMIN) => {
+                answer(request, body, err(EPERM))
+            }
+            Some(begin) if is_netfilter && begin.0.kind == abi::netfilter::BATCH_BEGIN => {
+                for (request, body, outcome) in netfilter::serve_batch(network, begin, bytes) {
+                    answer(request, body, outcome.map(|()| Reply::Done));
+                }
+            }
+            _ => requests.for_each(|(request, body)| answer(request, body, self.serve(task, request, body))),
+        }
+    }
+
+    fn serve(&self, task: &dyn VfsCaller, request: Header, body: &[u8]) -> SysResult<Reply> {
+        match self.common.protocol as u32 {
             _ if request.flags & flag::REQUEST == 0 || u32::from(request.kind) < NLMSG_MIN_TYPE => {
-                Ok(route::Reply::Done)
+                Ok(Reply::Done)
             }
             NETLINK_ROUTE => route::serve(task, &self.common.network, request, body),
+            NETLINK_NETFILTER => netfilter::serve(&self.common.network, request, body),
             // As on a Linux without the modules, which sends `ss` to /proc/net.
             NETLINK_SOCK_DIAG => err(ENOENT),
             _ => err(EOPNOTSUPP),
-        };
+        }
+    }
+
+    /// The datagrams that answer one request.
+    fn answer(&self, port: u32, request: Header, body: &[u8], outcome: SysResult<Reply>) -> Vec<Vec<u8>> {
+        let finish = |message: &Message, flags| message.finish(flags, request.sequence, port);
         let mut datagrams: Vec<Vec<u8>> = Vec::new();
         let error = match outcome {
-            Ok(route::Reply::Dump(messages)) => {
+            Ok(Reply::Dump(messages)) => {
                 for message in messages.iter().map(|message| finish(message, flag::MULTI)) {
                     match datagrams.last_mut().filter(|last| last.len() + message.len() <= DUMP_SIZE) {
                         Some(last) => last.extend(message),
@@ -145,11 +188,11 @@ impl NetlinkSocket {
                 datagrams.push(finish(&Message::new(kind::DONE, &0), flag::MULTI));
                 return datagrams;
             }
-            Ok(route::Reply::One(message)) => {
+            Ok(Reply::One(message)) => {
                 datagrams.push(finish(&message, 0));
                 0
             }
-            Ok(route::Reply::Done) => 0,
+            Ok(Reply::Done) => 0,
             Err(error) => -error.raw(),
         };
         if error != 0 || request.flags & flag::ACK != 0 {
@@ -194,16 +237,15 @@ impl Socket for NetlinkSocket {
         }
         message.to.map(check_destination).transpose()?;
         let (port, length) = (self.take_port(task, 0)?, message.data.remaining());
-        if length > self.common.options.lock().send_buffer.min(super::BUFFER_SIZE) {
+        if length > self.common.options.lock().send_buffer.min(MAX_REQUEST) {
             return err(EMSGSIZE);
         }
+        let _charge = task.budget().charge(length as u64).or_errno(ENOBUFS)?;
         let mut bytes = vec![0; length];
         if message.data.take(&mut bytes)? < length {
             return err(EFAULT);
         }
-        for (request, body) in netlink::messages(&bytes) {
-            self.deliver(0, self.answer(task, port, request, body));
-        }
+        self.serve_all(task, port, &bytes);
         Ok(length)
     }
 

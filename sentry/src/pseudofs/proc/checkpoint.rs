@@ -8,6 +8,7 @@ use crate::auth::IdKind;
 use crate::checkpoint::*;
 use crate::kernel::prelude::*;
 use crate::mm::MemoryManager;
+use crate::net::device::ConfScope;
 use crate::pseudofs::synthetic::subject_in;
 use crate::vfs::{FileOps, Restorer, VfsPath};
 use abi::file::OpenFlags;
@@ -27,6 +28,11 @@ pub struct SubjectRecord {
     /// It is below the directory `task`.
     is_per_thread: bool,
     fd: Option<i32>,
+    /// Below a `conf` of sys/net: the index of a link, or 0 for `default`. `None` for `all`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ifindex: Option<u32>,
+    #[serde(default)]
+    owner: [u32; 2],
 }
 
 impl SubjectRecord {
@@ -38,6 +44,12 @@ impl SubjectRecord {
             task: subject.thread.as_ref().and_then(|thread| saver.weak(thread)),
             is_per_thread: subject.is_thread,
             fd: subject.fd.map(|fd| fd.0),
+            owner: subject.owner,
+            ifindex: match subject.conf {
+                ConfScope::All => None,
+                ConfScope::Default => Some(0),
+                ConfScope::Link(index) => Some(index),
+            },
         }
     }
 
@@ -48,6 +60,12 @@ impl SubjectRecord {
             thread: Some(loader.weak(self.task)?).filter(|_| self.names_thread),
             is_thread: self.is_per_thread,
             fd: self.fd.map(Fd),
+            owner: self.owner,
+            conf: match self.ifindex {
+                None => ConfScope::All,
+                Some(0) => ConfScope::Default,
+                Some(index) => ConfScope::Link(index),
+            },
         })
     }
 }

@@ -24,6 +24,7 @@ use super::synthetic::{Series, Subject, Synthetic, line};
 use crate::checkpoint::{Loader, Saver};
 use crate::kernel::prelude::*;
 use crate::kernel::task::Process;
+use crate::net::device::ConfScope;
 use crate::pid::PidNamespace;
 use crate::vfs::{FileSystem, LinkTarget, Permissions};
 use abi::file::FileKind;
@@ -39,7 +40,15 @@ pub fn new(task: &Task) -> Arc<dyn FileSystem> {
     let pids = task.process.pids.clone();
     Synthetic::mount(
         task,
-        ProcSubject { pids, process: Weak::new(), thread: None, is_thread: false, fd: None },
+        ProcSubject {
+            pids,
+            process: Weak::new(),
+            thread: None,
+            is_thread: false,
+            fd: None,
+            conf: ConfScope::All,
+            owner: [0; 2],
+        },
     )
 }
 
@@ -55,6 +64,10 @@ struct ProcSubject {
     is_thread: bool,
     /// Under `fd` and `fdinfo`.
     fd: Option<Fd>,
+    /// Under sys/net/ipv4/conf and sys/net/ipv6/conf.
+    conf: ConfScope,
+    /// The user and group of a file that is about no process.
+    owner: [u32; 2],
 }
 
 /// The process of an open /proc/PID directory, which can stand in for a pidfd.
@@ -67,7 +80,13 @@ pub fn process_of(file: &crate::vfs::File) -> SysResult<Arc<Process>> {
 impl PartialEq for ProcSubject {
     fn eq(&self, other: &Self) -> bool {
         let key = |subject: &Self| {
-            (subject.process.as_ptr(), subject.thread.as_ref().map(Weak::as_ptr), subject.fd)
+            (
+                subject.process.as_ptr(),
+                subject.thread.as_ref().map(Weak::as_ptr),
+                subject.fd,
+                subject.conf,
+                subject.owner,
+            )
         };
         key(self) == key(other)
     }
@@ -88,6 +107,8 @@ impl ProcSubject {
             thread,
             is_thread,
             fd: None,
+            conf: ConfScope::All,
+            owner: [0; 2],
         })
     }
 
@@ -127,6 +148,15 @@ impl Subject for ProcSubject {
         record.restore(loader)
     }
 
+    /// The settings of a network belong to the root of the user namespace that owns it.
+    fn entry(&self, reader: &Task, name: &str) -> Self {
+        if name != "net" {
+            return self.clone();
+        }
+        let users = reader.network().ns.owner().clone();
+        Self { owner: [&users.uids, &users.gids].map(|map| map.to_kernel_id(0).unwrap_or(0)), ..self.clone() }
+    }
+
     /// Programs tell whether they have threads by the links of /proc/self/task.
     fn count_numbered(&self) -> Option<usize> {
         let process = self.process.upgrade()?;
@@ -141,7 +171,9 @@ impl Subject for ProcSubject {
     }
 
     fn permissions(&self, kind: FileKind, mut mode: u32) -> Permissions {
-        let Ok(task) = self.task() else { return Permissions { mode, uid: 0, gid: 0 } };
+        let Ok(task) = self.task() else {
+            return Permissions { mode, uid: self.owner[0], gid: self.owner[1] };
+        };
         if let (FileKind::Symlink, Some(Ok(file))) = (kind, self.fd.map(|fd| task.files().get_any(fd))) {
             mode =
                 (0o500 * u32::from(file.flags().readable())) | (0o300 * u32::from(file.flags().writable()));

@@ -2,9 +2,10 @@
 
 use super::ProcSubject;
 use crate::kernel::prelude::*;
+use crate::net::device::{ConfScope, Setting::*};
 use crate::net::{self, EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
-use crate::pseudofs::synthetic::Item::{self, Directory, File, Setting};
-use crate::pseudofs::synthetic::line;
+use crate::pseudofs::synthetic::Item::{self, Directory, File, Named, Setting};
+use crate::pseudofs::synthetic::{Names, line};
 use abi::socket::{AF_INET, AF_INET6};
 use gofer_protocol::net::protocol::Transport::{Ping, Tcp, Udp};
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,13 +32,35 @@ macro_rules! of_container {
     };
 }
 
+/// A setting of the link, or of all links, that its directory is about.
+macro_rules! conf {
+    ($setting:expr) => {
+        Setting(
+            0o644,
+            |reader, subject| line(reader.network().interfaces().setting(subject.conf, $setting)?),
+            |writer, subject, text| {
+                writer.network().set_setting(writer, subject.conf, $setting, number(writer, text)?)
+            },
+        )
+    };
+}
+
+/// No neighbour is ever asked for its address.
+const ARP: &str = "IP address       HW type     Flags       HW address            Mask     Device";
+
 pub const TABLES: Item<ProcSubject> = Directory(&[
+    ("arp", fixed!("{ARP}")),
     ("dev", table!(describe_traffic())),
     ("icmp", table!(describe_sockets(Ping, AF_INET))),
     ("icmp6", table!(describe_sockets(Ping, AF_INET6))),
     ("if_inet6", table!(describe_ipv6_addresses())),
     ("ipv6_route", table!(describe_routes(AF_INET6))),
+    ("netstat", table!(describe_extended_counts())),
     ("route", table!(describe_routes(AF_INET))),
+    ("snmp", table!(describe_protocols())),
+    ("snmp6", table!(describe_ipv6_protocols())),
+    ("sockstat", table!(describe_socket_use(AF_INET))),
+    ("sockstat6", table!(describe_socket_use(AF_INET6))),
     ("tcp", table!(describe_sockets(Tcp, AF_INET))),
     ("tcp6", table!(describe_sockets(Tcp, AF_INET6))),
     ("udp", table!(describe_sockets(Udp, AF_INET))),
@@ -80,7 +103,9 @@ const CORE: Item<ProcSubject> = Directory(&[
 ]);
 
 const IPV4: Item<ProcSubject> = Directory(&[
-    ("ip_forward", OFF),
+    ("conf", Named(&Names { names: conf_names, subject: conf_subject, item: IPV4_LINK })),
+    ("ip_default_ttl", fixed!("{}", net::DEFAULT_HOPS)),
+    ("ip_forward", conf!(Forwarding)),
     of_container!("ip_local_port_range", "{}\t{}", EPHEMERAL_PORTS.start(), EPHEMERAL_PORTS.end()),
     of_container!("ip_local_reserved_ports", ""),
     (
@@ -93,7 +118,14 @@ const IPV4: Item<ProcSubject> = Directory(&[
             },
         ),
     ),
-    ("ping_group_range", fixed!("0\t{}", i32::MAX)),
+    (
+        "ping_group_range",
+        Setting(
+            0o644,
+            |reader, _| ping_group_range(reader),
+            |writer, _, text| set_ping_group_range(writer, text),
+        ),
+    ),
     ("tcp_fastopen", OFF),
     of_container!("tcp_fin_timeout", "60"),
     of_container!("tcp_keepalive_intvl", "75"),
@@ -104,11 +136,45 @@ const IPV4: Item<ProcSubject> = Directory(&[
     of_container!("tcp_wmem", "4096\t{TCP_SEND_BUFFER}\t{TCP_SEND_BUFFER}"),
 ]);
 
-const IPV6_LINK: Item<ProcSubject> = Directory(&[("disable_ipv6", OFF), ("forwarding", OFF)]);
+const IPV4_LINK: Item<ProcSubject> = Directory(&[
+    ("accept_redirects", conf!(AcceptRedirects)),
+    ("arp_notify", conf!(ArpNotify)),
+    ("forwarding", conf!(Forwarding)),
+    ("route_localnet", conf!(RouteLocalnet)),
+    ("rp_filter", conf!(RpFilter)),
+    ("send_redirects", conf!(SendRedirects)),
+]);
+
+const IPV6_LINK: Item<ProcSubject> = Directory(&[
+    ("accept_dad", conf!(AcceptDad)),
+    ("accept_ra", conf!(AcceptRa)),
+    // `IN6_ADDR_GEN_MODE_NONE`: no link gets a link-local address by itself.
+    ("addr_gen_mode", fixed!("1")),
+    ("autoconf", conf!(Autoconf)),
+    ("disable_ipv6", conf!(DisableIpv6)),
+    ("enhanced_dad", conf!(EnhancedDad)),
+    ("forwarding", conf!(Ipv6Forwarding)),
+    ("keep_addr_on_down", conf!(KeepAddrOnDown)),
+    ("ndisc_notify", conf!(NdiscNotify)),
+]);
+
 const IPV6: Item<ProcSubject> = Directory(&[
     ("bindv6only", OFF),
-    ("conf", Directory(&[("all", IPV6_LINK), ("default", IPV6_LINK), ("lo", IPV6_LINK)])),
+    ("conf", Named(&Names { names: conf_names, subject: conf_subject, item: IPV6_LINK })),
 ]);
+
+fn conf_names(reader: &Task, _: &ProcSubject) -> Vec<String> {
+    ["all", "default"].map(String::from).into_iter().chain(reader.network().link_names()).collect()
+}
+
+fn conf_subject(reader: &Task, subject: &ProcSubject, name: &[u8]) -> SysResult<ProcSubject> {
+    let conf = match name {
+        b"all" => ConfScope::All,
+        b"default" => ConfScope::Default,
+        _ => ConfScope::Link(reader.network().current_interfaces().link_named(name).or_errno(ENOENT)?.index),
+    };
+    Ok(ProcSubject { conf, ..subject.clone() })
+}
 
 /// The new value of a setting, if the writer may change it.
 fn number<T: std::str::FromStr>(writer: &Task, text: &[u8]) -> SysResult<T> {
@@ -116,4 +182,16 @@ fn number<T: std::str::FromStr>(writer: &Task, text: &[u8]) -> SysResult<T> {
         return err(EPERM);
     }
     str::from_utf8(text).ok().and_then(|text| text.trim().parse().ok()).or_errno(EINVAL)
+}
+
+fn ping_group_range(reader: &Task) -> SysResult<Vec<u8>> {
+    let [first, last] = reader.network().ping_groups.lock().map(|gid| reader.gid_to_user(gid));
+    line(format_args!("{first}\t{last}"))
+}
+
+fn set_ping_group_range(writer: &Task, text: &[u8]) -> SysResult<()> {
+    let mut words = text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let mut next = || writer.gid_from_user(number(writer, words.next().unwrap_or_default())?);
+    *writer.network().ping_groups.lock() = [next()?, next()?];
+    Ok(())
 }

@@ -35,6 +35,11 @@ pub trait Subject: Clone + PartialEq + Send + Sync + 'static {
 
     fn restore(record: Self::Record, loader: &mut Loader) -> crate::checkpoint::Result<Self>;
 
+    /// The subject of its fixed entry `name`.
+    fn entry(&self, _reader: &Task, _name: &str) -> Self {
+        self.clone()
+    }
+
     /// How many subdirectories a `Numbered` directory about it has, if they are counted.
     fn count_numbered(&self) -> Option<usize> {
         None
@@ -227,8 +232,8 @@ impl<S: Subject> Node<S> {
 
     fn find(&self, task: &Task, name: &[u8]) -> SysResult<(&'static Item<S>, S)> {
         let (table, series) = self.item.entries();
-        if let Some((_, item)) = table.iter().find(|(known, _)| known.as_bytes() == name) {
-            return Ok((item, self.subject.clone()));
+        if let Some((name, item)) = table.iter().find(|(known, _)| known.as_bytes() == name) {
+            return Ok((item, self.subject.entry(task, name)));
         }
         if let Item::Named(Names { subject, item, .. }) = self.item {
             return Ok((item, subject(task, &self.subject, name)?));

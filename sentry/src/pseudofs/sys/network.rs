@@ -2,11 +2,11 @@
 
 use super::Indices;
 use crate::kernel::prelude::*;
+use crate::net::device;
 use crate::pseudofs::synthetic::Item::{self, Directory, File, Link, Named};
 use crate::pseudofs::synthetic::{Names, line};
 use crate::vfs::LinkTarget;
-use abi::netlink::{IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
-use gofer_protocol::net::Interface;
+use abi::netlink::{IFF_LOWER_UP, IFF_RUNNING};
 
 /// /sys/class/net
 pub const CLASS: Item<Indices> = Named(&Names {
@@ -21,16 +21,18 @@ pub const CLASS: Item<Indices> = Named(&Names {
 pub const DEVICES: Item<Indices> = Named(&Names { names, subject, item: INTERFACE });
 
 fn names(reader: &Task, _: &Indices) -> Vec<String> {
-    reader.network().links().into_iter().map(|link| link.name).collect()
+    reader.network().link_names()
 }
 
 fn subject(reader: &Task, place: &Indices, name: &[u8]) -> SysResult<Indices> {
-    let link = reader.network().links().into_iter().find(|link| link.name.as_bytes() == name);
-    Ok(Indices { link: link.or_errno(ENOENT)?.index, ..*place })
+    Ok(Indices {
+        link: reader.network().current_interfaces().link_named(name).or_errno(ENOENT)?.index,
+        ..*place
+    })
 }
 
-fn find(reader: &Task, place: &Indices) -> SysResult<Interface> {
-    reader.network().links().into_iter().find(|link| link.index == place.link).or_errno(ENODEV)
+fn find(reader: &Task, place: &Indices) -> SysResult<device::Link> {
+    reader.network().link(place.link)
 }
 
 macro_rules! attribute {
@@ -39,50 +41,44 @@ macro_rules! attribute {
     };
 }
 
-/// There are no packets to count.
+/// No packet is damaged, and none collides.
 const ZERO: Item<Indices> = File(0o444, |_, _| line(0));
 
 const INTERFACE: Item<Indices> = Directory(&[
     ("addr_len", attribute!(|link| Ok(link.hardware_address.len()))),
-    ("address", attribute!(|link| Ok(link.hardware_address.map(|byte| format!("{byte:02x}")).join(":")))),
-    (
-        "broadcast",
-        attribute!(|link| Ok([if link.flags & IFF_LOOPBACK == 0 { "ff" } else { "00" }; 6].join(":"))),
-    ),
+    ("address", attribute!(|link| hexadecimal(link.hardware_address))),
+    ("broadcast", attribute!(|link| hexadecimal(link.broadcast_address()))),
     ("carrier", attribute!(carrier)),
-    ("flags", attribute!(|link| Ok(format!("{:#x}", link.flags & !(IFF_RUNNING | IFF_LOWER_UP))))),
+    ("flags", attribute!(|link| Ok(format!("{:#x}", link.flags() & !(IFF_RUNNING | IFF_LOWER_UP))))),
+    ("ifalias", attribute!(|link| Ok(link.alias))),
     ("ifindex", attribute!(|link| Ok(link.index))),
-    ("iflink", attribute!(|link| Ok(link.index))),
+    ("iflink", attribute!(|link| Ok(link.peer().map_or(link.index, |peer| peer.index)))),
     ("mtu", attribute!(|link| Ok(link.mtu))),
-    ("operstate", attribute!(|link| Ok(state(&link)))),
+    ("operstate", attribute!(|link| Ok(link.state().1))),
     (
         "statistics",
         Directory(&[
             ("collisions", ZERO),
             ("multicast", ZERO),
-            ("rx_bytes", ZERO),
+            ("rx_bytes", attribute!(|link| Ok(link.statistics().rx_bytes))),
             ("rx_dropped", ZERO),
             ("rx_errors", ZERO),
-            ("rx_packets", ZERO),
-            ("tx_bytes", ZERO),
+            ("rx_packets", attribute!(|link| Ok(link.statistics().rx_packets))),
+            ("tx_bytes", attribute!(|link| Ok(link.statistics().tx_bytes))),
             ("tx_dropped", ZERO),
             ("tx_errors", ZERO),
-            ("tx_packets", ZERO),
+            ("tx_packets", attribute!(|link| Ok(link.statistics().tx_packets))),
         ]),
     ),
-    ("tx_queue_len", attribute!(|_| Ok(crate::net::QUEUE_LENGTH))),
+    ("tx_queue_len", attribute!(|link| Ok(link.queue_length))),
     ("type", attribute!(|link| Ok(link.hardware))),
     ("uevent", attribute!(|link| Ok(format!("INTERFACE={}\nIFINDEX={}", link.name, link.index)))),
 ]);
 
-fn carrier(link: Interface) -> SysResult<u8> {
-    if link.flags & IFF_UP == 0 { err(EINVAL) } else { Ok((link.flags & IFF_RUNNING != 0).into()) }
+fn carrier(link: device::Link) -> SysResult<u8> {
+    if link.is_up() { Ok(link.has_carrier.into()) } else { err(EINVAL) }
 }
 
-fn state(link: &Interface) -> &'static str {
-    match link.flags & (IFF_RUNNING | IFF_LOOPBACK) {
-        IFF_RUNNING => "up",
-        0 | IFF_LOOPBACK => "down",
-        _ => "unknown",
-    }
+fn hexadecimal(address: [u8; 6]) -> SysResult<String> {
+    Ok(address.map(|byte| format!("{byte:02x}")).join(":"))
 }

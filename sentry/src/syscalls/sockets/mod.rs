@@ -10,7 +10,7 @@ use abi::socket::{MAX_ADDRESS, MessageFlags};
 super::arguments::flag_arguments!(MessageFlags);
 
 super::table::syscalls! {
-    socket(Int, Hex, Int) => setup::socket, Partial("Unix, netlink, and TCP, UDP and ping over IPv4 and IPv6. Raw ones carry only pings; no packet sockets.");
+    socket(Int, Hex, Int) => setup::socket, Partial("Unix, netlink for routes and netfilter, and TCP, UDP and ping over IPv4 and IPv6. Raw ones carry only pings; no packet sockets.");
     socketpair(Int, Hex, Int, Pointer) => setup::socketpair, Full;
     bind(Descriptor, InBytes, Int) => setup::bind, Full;
     listen(Descriptor, Int) => setup::listen, Full;

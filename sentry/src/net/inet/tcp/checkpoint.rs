@@ -6,6 +6,7 @@ use super::outside::{ConnectState, HostStream};
 use super::pair::{End, Half, Stage, Urgent};
 use super::{Connection, Phase, State, TcpSocket};
 use crate::checkpoint::*;
+use crate::net::device::HopsRecord;
 use crate::net::inet::checkpoint::BindingRecord;
 use crate::net::inet::ports::Binding;
 use crate::net::{Common, Stack};
@@ -22,6 +23,9 @@ pub struct SocketRecord {
     state: StateRecord,
     /// connect(2) has yet to report how the connection went.
     is_connecting: bool,
+    /// If nothing has answered its SYN: how often that has been sent again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    syn_retries: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -94,7 +98,7 @@ fn restore_chunks(stack: &Stack, bytes: &[u8]) -> Result<Chunks> {
 /// The guest's end of a connection whose peer has gone.
 fn reset_connection(common: &Arc<Common>, stage: StageRecord, unread: &[u8]) -> Result<Arc<Half>> {
     let stack = common.network.stack;
-    let [own, _] = Half::pair(stack, [common.clone(), common.clone()]);
+    let [own, _] = Half::pair(stack, [common.clone(), common.clone()], Default::default());
     if matches!(stage, StageRecord::Opening | StageRecord::Open) {
         common.set_error(ECONNRESET);
     }
@@ -162,6 +166,7 @@ impl Save for TcpSocket {
                 }
             },
             is_connecting: state.has_unreported_connect,
+            syn_retries: state.unanswered.as_ref().map(|unanswered| unanswered.retries),
         })
     }
 
@@ -196,7 +201,14 @@ impl Save for TcpSocket {
             }
             StateRecord::Connected(connection) => Phase::Connected(connection.restore(&common, loader)?),
         };
-        Ok(Self::new(stack, common, State { phase, binding, has_unreported_connect: record.is_connecting }))
+        let state = State { phase, binding, has_unreported_connect: record.is_connecting, unanswered: None };
+        let socket = Self::new(stack, common, state);
+        if let Some((retries, socket)) = record.syn_retries.zip(Some(socket.clone())) {
+            loader.when_clocks_start(move |_, _| {
+                socket.state.write().unanswered = Some(socket.await_answer(retries))
+            });
+        }
+        Ok(socket)
     }
 }
 
@@ -233,6 +245,8 @@ struct EndRecord {
     has_received_fin: bool,
     /// `SOCK_NOSPACE`
     nospace: bool,
+    #[serde(default)]
+    hops: HopsRecord,
 }
 
 impl EndRecord {
@@ -250,6 +264,7 @@ impl EndRecord {
             shutdown: end.shut.bits(),
             has_received_fin: end.has_received_fin,
             nospace: end.awaits_write_space,
+            hops: HopsRecord::new(&end.hops, saver),
         }
     }
 
@@ -258,6 +273,7 @@ impl EndRecord {
         check(urgent.is_none_or(|it| it.offset < self.unread.len()), "a socket's urgent mark is not valid")?;
         Ok(End {
             common: loader.object(self.sock)?,
+            hops: self.hops.restore(loader)?,
             inbox: restore_chunks(loader.context.get(), &self.unread)?,
             urgent,
             stage: match self.stage {

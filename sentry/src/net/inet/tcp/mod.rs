@@ -2,11 +2,14 @@
 
 mod checkpoint;
 mod chunks;
+mod handshake;
+mod inbound;
 mod listener;
 mod outside;
 mod pair;
 
-pub use listener::{Listener, admit, admit_client};
+pub use inbound::{admit, admit_client};
+pub use listener::Listener;
 
 use super::ports::{self, Binding};
 use super::sockopts::{IP, IPV6};
@@ -96,6 +99,7 @@ struct State {
     binding: Option<Arc<Binding<Arc<Listener>>>>,
     /// connect(2) has yet to report how the connection went.
     has_unreported_connect: bool,
+    unanswered: Option<handshake::Unanswered>,
 }
 
 #[derive(Default)]
@@ -160,37 +164,17 @@ impl TcpSocket {
     }
 
     fn start_connecting(&self, state: &mut State, mut peer: SocketAddr) -> SysResult<()> {
-        let network = &self.common.network;
         if peer.ip().is_multicast() || peer.is_ipv4() && self.common.setting(IPV6, IPV6_V6ONLY) != 0 {
             return err(ENETUNREACH);
         }
-        let path = network
+        let path = self
+            .common
             .route(state.binding.as_ref().map(|binding| binding.bind_address.address.ip()), &mut peer)?;
         let binding = self.binding(state, (path.source, 0).into()).or_errno(EADDRNOTAVAIL)?;
         let local = SocketAddr::new(path.source, binding.bind_address.address.port());
-        let is_local = path.route.is_none();
-        let listener = if is_local { network.inet.tcp.find(local, peer) } else { None };
-        let outside = || network.gofer().or_errno(ENETUNREACH)?.open(Request::Connect(peer));
         self.common.error.lock().take();
-        let stream: Arc<dyn Stream> = if let Some(listener) = listener {
-            let common = listener.clone_for_accept()?;
-            let [client, stream] = pair::Half::pair(self.stack, [self.common.clone(), common.clone()]);
-            listener.offer(Incoming { common, connection: Connection { stream, local: peer, peer: local } });
-            client
-        } else {
-            match outside() {
-                Ok(channel) => outside::HostStream::opening(self.stack, &self.common, channel)?,
-                Err(_) if is_local => {
-                    let [client, nobody] =
-                        pair::Half::pair(self.stack, [self.common.clone(), self.common.clone()]);
-                    nobody.close(true);
-                    client
-                }
-                Err(error) => return Err(error),
-            }
-        };
-        (state.phase, state.has_unreported_connect) =
-            (Phase::Connected(Connection { stream, local, peer }), true);
+        self.send_syn(state, local, peer, 0)?;
+        state.has_unreported_connect = true;
         Ok(())
     }
 
@@ -209,7 +193,7 @@ impl TcpSocket {
             _ => {}
         }
         state.binding.take_if(|binding| !binding.is_chosen);
-        state.has_unreported_connect = false;
+        (state.has_unreported_connect, state.unanswered) = (false, None);
     }
 
     fn local(&self, state: &State) -> SocketAddr {
@@ -288,6 +272,7 @@ impl Socket for TcpSocket {
             return Ok(());
         }
         check_port(task, address, AccessNet::CONNECT_TCP)?;
+        self.retransmit(state);
         match &state.phase {
             Phase::Idle => {
                 let (peer, old) = (address::decode(self.common.family, address)?, state.binding.clone());
@@ -345,11 +330,8 @@ impl Socket for TcpSocket {
         let state = self.state.read();
         let Phase::Listening(listener) = &state.phase else { return err(EINVAL) };
         let Incoming { common, connection } = listener.accept().or_errno(EAGAIN)?;
-        let state = State {
-            phase: Phase::Connected(connection),
-            binding: state.binding.clone(),
-            has_unreported_connect: false,
-        };
+        let state =
+            State { phase: Phase::Connected(connection), binding: state.binding.clone(), ..State::default() };
         Ok(Self::new(self.stack, common, state))
     }
 
@@ -357,7 +339,7 @@ impl Socket for TcpSocket {
         if message.flags.contains(MessageFlags::FASTOPEN) {
             return Err(unsupported("TCP Fast Open", EOPNOTSUPP));
         }
-        self.state.read().connection().or_errno(EPIPE)?.stream.send(message.data, message.flags)
+        self.current_state().connection().or_errno(EPIPE)?.stream.send(message.data, message.flags)
     }
 
     fn receive(
@@ -369,7 +351,7 @@ impl Socket for TcpSocket {
         if flags.contains(MessageFlags::ERRQUEUE) {
             return err(EAGAIN);
         }
-        let count = self.state.read().connection().or_errno(ENOTCONN)?.stream.receive(sink, flags)?;
+        let count = self.current_state().connection().or_errno(ENOTCONN)?.stream.receive(sink, flags)?;
         Ok(Received { count, flags: flags & MessageFlags::OOB, ..Default::default() })
     }
 
@@ -404,7 +386,7 @@ impl Socket for TcpSocket {
     }
 
     fn readiness(&self) -> Events {
-        match &self.state.read().phase {
+        match &self.current_state().phase {
             Phase::Idle => Events::WRITABLE | Events::HUP,
             Phase::Listening(listener) if listener.queued().0 > 0 => Events::READABLE,
             Phase::Listening(_) => Events::empty(),
@@ -418,18 +400,23 @@ impl Socket for TcpSocket {
             (TCP, TCP_INFO) => Ok(OptionValue::of(&self.information(&state))),
             (TCP, TCP_CONGESTION) => Ok(OptionValue::of(CONGESTION_CONTROL)),
             (TCP, TCP_MAXSEG) if let Ok(mtu) = self.mtu(&state) => {
-                Ok(OptionValue::of(&MAX_SEGMENT.min(mtu - HEADERS)))
+                Ok(OptionValue::of(&MAX_SEGMENT.min(mtu.saturating_sub(HEADERS))))
             }
-            (IP, IP_MTU) | (IPV6, IPV6_MTU) => Ok(OptionValue::of(&self.mtu(&state)?)),
+            (IP, IP_MTU) | (IPV6, IPV6_MTU) if self.common.has_level(level) => {
+                Ok(OptionValue::of(&self.mtu(&state)?))
+            }
             _ => self.common.inet_option(level, name, room),
         }
     }
 
-    fn set_option(&self, _task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
+    fn set_option(&self, task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         match (level, name) {
             (TCP, TCP_CONGESTION) if value.len() >= 4 && CONGESTION_CONTROL.starts_with(value) => Ok(()),
             (TCP, TCP_CONGESTION) => err(if value.is_empty() { EINVAL } else { ENOENT }),
-            _ => self.common.set_inet_option(level, name, value, self.state.read().binding.is_some()),
+            _ => {
+                let is_bound = self.state.read().binding.is_some();
+                self.common.set_inet_option(task, level, name, value, is_bound)
+            }
         }
     }
 

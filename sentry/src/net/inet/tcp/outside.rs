@@ -2,9 +2,12 @@
 
 use super::checkpoint::StreamRecord;
 use super::chunks::Chunks;
+use super::handshake::count_on;
 use super::{Status, Stream};
 use crate::base::{Sink, Source, with_scratch};
 use crate::checkpoint::Saver;
+use crate::net::device::Hops;
+use crate::net::mib::Event;
 use crate::net::uplink::Watched;
 use crate::net::{Common, Stack};
 use crate::prelude::*;
@@ -18,6 +21,8 @@ const MAX_HELD: usize = 256 << 10;
 
 pub struct HostStream {
     common: Arc<Common>,
+    /// The links that what it sends crosses, and what it receives.
+    hops: [Hops; 2],
     pub(super) state: Mutex<State>,
 }
 
@@ -39,25 +44,37 @@ pub(super) enum ConnectState {
 }
 
 impl HostStream {
-    fn new(stack: &Stack, common: &Arc<Common>, link: ConnectState) -> Arc<Self> {
+    fn new(stack: &Stack, common: &Arc<Common>, link: ConnectState, hops: [Hops; 2]) -> Arc<Self> {
         let held = Chunks::new(&stack.budget);
         let state = State { link, resets: None, held, is_done_sending: false, is_done_receiving: false };
-        Arc::new(Self { common: common.clone(), state: state.into() })
+        Arc::new(Self { common: common.clone(), hops, state: state.into() })
     }
 
-    pub fn opening(stack: &Stack, common: &Arc<Common>, channel: OwnedFd) -> SysResult<Arc<Self>> {
+    pub fn opening(
+        stack: &Stack,
+        common: &Arc<Common>,
+        channel: OwnedFd,
+        hops: [Hops; 2],
+    ) -> SysResult<Arc<Self>> {
         Ok(Self::new(
             stack,
             common,
             ConnectState::Opening(Watched::new(channel, &common.queue, Events::all())?),
+            hops,
         ))
     }
 
-    pub fn connected(stack: &Stack, common: &Arc<Common>, stream: OwnedFd) -> SysResult<Arc<Self>> {
+    pub fn connected(
+        stack: &Stack,
+        common: &Arc<Common>,
+        stream: OwnedFd,
+        hops: [Hops; 2],
+    ) -> SysResult<Arc<Self>> {
         Ok(Self::new(
             stack,
             common,
             ConnectState::Open(Watched::new(stream, &common.queue, Events::empty())?),
+            hops,
         ))
     }
 
@@ -126,7 +143,10 @@ impl Stream for HostStream {
             if written == Err(EAGAIN) {
                 stream.watch_writable();
             }
-            written.inspect(|count| data.advance(*count))
+            let count = written?;
+            self.common.network.mib.add(Event::TcpOutSegments, count_on(&self.hops[0], count));
+            data.advance(count);
+            Ok(count)
         })
     }
 
@@ -145,6 +165,7 @@ impl Stream for HostStream {
             let is_direct = !flags.intersects(MessageFlags::PEEK | MessageFlags::TRUNC);
             let delivered = with_scratch(wanted - held.len(), |scratch| {
                 let count = rustix::io::read(&stream.fd, &mut *scratch)?;
+                self.common.network.mib.add(Event::TcpInSegments, count_on(&self.hops[1], count));
                 let delivered = if is_direct { sink.put(&scratch[..count]) } else { Ok(0) };
                 held.fill(&mut &scratch[delivered.unwrap_or(0)..count], usize::MAX)?;
                 delivered

@@ -1,10 +1,13 @@
-//! A connection within one network: a sender copies straight into what its peer reads from.
+//! A connection within the sandbox: a sender copies straight into what its peer reads from.
 
 use super::checkpoint::StreamRecord;
 use super::chunks::Chunks;
+use super::handshake::count_on;
 use super::{Status, Stream};
 use crate::base::{Sink, Source};
 use crate::checkpoint::Saver;
+use crate::net::device::Hops;
+use crate::net::mib::Event;
 use crate::net::{Common, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
@@ -19,6 +22,8 @@ pub struct Half {
 
 pub(super) struct End {
     pub(super) common: Arc<Common>,
+    /// The links that what it sends crosses.
+    pub(super) hops: Hops,
     pub(super) inbox: Chunks,
     pub(super) urgent: Option<Urgent>,
     pub(super) stage: Stage,
@@ -54,6 +59,9 @@ impl End {
             Stage::Open => (Stage::Reset, if self.has_received_fin { EPIPE } else { ECONNRESET }),
             Stage::Reset | Stage::Refused => return,
         };
+        let event =
+            if stage == Stage::Refused { Event::TcpAttemptFails } else { Event::TcpEstablishedResets };
+        self.common.network.mib.add(event, 1);
         (self.stage, self.shut) = (stage, Shutdown::all());
         self.common.set_error(error);
         self.common.queue.notify_all();
@@ -119,9 +127,14 @@ impl End {
 
 impl Half {
     /// The client's end and the server's, not yet open.
-    pub fn pair(stack: &Stack, commons: [Arc<Common>; 2]) -> [Arc<Self>; 2] {
-        let ends = Self::join(commons.map(|common| End {
+    pub fn pair(
+        stack: &Stack,
+        [client, server]: [Arc<Common>; 2],
+        [there, back]: [Hops; 2],
+    ) -> [Arc<Self>; 2] {
+        let ends = Self::join([(client, there), (server, back)].map(|(common, hops)| End {
             common,
+            hops,
             inbox: Chunks::new(&stack.budget),
             urgent: None,
             stage: Stage::Opening,
@@ -188,6 +201,9 @@ impl Stream for Half {
                 Err(ENOBUFS) if !peer.inbox.is_empty() => return err(EAGAIN),
                 outcome => outcome?,
             };
+            let segments = count_on(&own.hops, count);
+            own.common.network.mib.add(Event::TcpOutSegments, segments);
+            peer.common.network.mib.add(Event::TcpInSegments, segments);
             let mut events = Events::READABLE;
             if flags.contains(MessageFlags::OOB) && data.remaining() == 0 {
                 let (skipped, _) = peer.readable_span();

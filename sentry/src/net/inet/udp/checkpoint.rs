@@ -131,14 +131,13 @@ impl Save for UdpSocket {
         if let Some(binding) =
             binding.as_ref().filter(|it| it.is_chosen && socket.transport == Transport::Udp)
         {
-            let (socket, bind_address) = (socket.clone(), binding.bind_address);
+            let (socket, common, bind_address) = (socket.clone(), common.clone(), binding.bind_address);
             loader.before_thaw(move || {
                 // If the port is taken outside, it is reached only from inside.
-                let channel = socket
-                    .common
+                let channel = common
                     .network
                     .gofer_in_container_netns()
-                    .map(|_| socket.open_channel(Some(bind_address)));
+                    .map(|_| socket.open_channel(&common.network, Some(bind_address)));
                 socket.state.lock().outside = channel.and_then(|channel| channel.ok());
             });
         }

@@ -8,7 +8,7 @@ use crate::prelude::*;
 use abi::socket::SocketKind;
 use std::net::{IpAddr, SocketAddr};
 
-const HEADER: usize = 8;
+pub const HEADER: usize = 8;
 const IP_HEADER: usize = 20;
 /// The types of an echo request and of its reply, in ICMP and in ICMPv6.
 const TYPES: [(u8, u8); 2] = [(8, 0), (128, 129)];

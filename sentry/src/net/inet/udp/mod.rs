@@ -1,6 +1,7 @@
 //! UDP sockets, and ping sockets, which differ only in what they may send.
 
 mod checkpoint;
+mod delivery;
 mod echo;
 mod inbox;
 mod multicast;
@@ -15,7 +16,7 @@ use crate::base::Sink;
 use crate::checkpoint::{Ref, Saver};
 use crate::fd::report_count;
 use crate::net::uplink::Watched;
-use crate::net::{Address, Common, NetCaller, OptionValue, Outgoing, Received, Socket, Stack};
+use crate::net::{Address, Common, NetCaller, NetNamespace, OptionValue, Outgoing, Received, Socket, Stack};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::poll::Events;
@@ -44,6 +45,8 @@ struct State {
     corked: Option<(PacketInfo, Vec<u8>)>,
     /// The socket's channel to the network gofer.
     outside: Option<Watched>,
+    /// For IPv4 and for IPv6: the namespace that its last packet to the gofer left, and the source that it had there.
+    exits: [Option<(Arc<NetNamespace>, SocketAddr)>; 2],
     /// The last destination that the gofer allowed.
     permitted: Option<SocketAddr>,
     multicast: multicast::Multicast,
@@ -144,7 +147,7 @@ impl Socket for UdpSocket {
         }
         let binding = self.ports().bind(&self.common, bind_address, Some(self.this.clone()))?;
         if self.transport == Transport::Udp && self.common.network.gofer_in_container_netns().is_some() {
-            state.outside = match self.open_channel(Some(binding.bind_address)) {
+            state.outside = match self.open_channel(&self.common.network, Some(binding.bind_address)) {
                 // The port is taken outside, but either any would do or the guest's sockets share it.
                 Err(EADDRINUSE) if !binding.is_chosen || binding.is_shared() => None,
                 channel => Some(channel?),
@@ -228,7 +231,7 @@ impl Socket for UdpSocket {
     }
 
     fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
-        if !matches!((level, name), (IP, IP_MTU) | (IPV6, IPV6_MTU)) {
+        if !matches!((level, name), (IP, IP_MTU) | (IPV6, IPV6_MTU)) || !self.common.has_level(level) {
             return self
                 .multicast_option(level, name)
                 .map_or_else(|| self.common.inet_option(level, name, room), Ok);
@@ -237,12 +240,12 @@ impl Socket for UdpSocket {
         Ok(OptionValue::of(&self.common.network.interfaces().link(link)?.mtu.min(u16::MAX.into())))
     }
 
-    fn set_option(&self, _task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
+    fn set_option(&self, task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         let mut state = self.state.lock();
         if self.set_multicast_option(&mut state.multicast, level, name, value)? {
             return Ok(());
         }
-        self.common.set_inet_option(level, name, value, state.binding.is_some())?;
+        self.common.set_inet_option(task, level, name, value, state.binding.is_some())?;
         let is_uncorked = (level, name) == (UDP, UDP_CORK) && self.common.setting(level, name) == 0;
         let pending = state.corked.take_if(|_| is_uncorked);
         drop(state);

@@ -1,10 +1,10 @@
-//! Multicast among the sockets of one network. The host is not told of the groups that they join.
+//! Multicast among guests. The host is not told of the groups that they join.
 
 use super::inbox::PacketInfo;
 use super::{State, UdpSocket};
+use crate::net::device::{LOOPBACK, Path};
 use crate::net::inet::address;
 use crate::net::inet::sockopts::{IP, IPV6};
-use crate::net::interfaces::{LOOPBACK, Path};
 use crate::net::options::parse;
 use crate::net::{NetNamespace, OptionValue};
 use crate::prelude::*;
@@ -154,29 +154,29 @@ impl UdpSocket {
         let chosen = bound.into_iter().chain(state.multicast.source.map(IpAddr::V4));
         let source = chosen.chain(on_link).find(|own| own.is_ipv4() == to.is_ipv4())?;
         // Linux gives the loopback no route for IPv6 groups.
-        (to.is_ipv4() || link != LOOPBACK).then_some(Path { source, link, route: None })
+        (to.is_ipv4() || link != LOOPBACK).then_some(Path { source, link, gateway: None, is_local: false })
     }
 
-    /// Gives a datagram to the members in this network. False if it reaches none.
-    pub(super) fn loop_back(&self, packet_info: PacketInfo, bytes: &[u8]) -> bool {
-        let (PacketInfo { from, to, link, .. }, domain) = (packet_info, &self.common.network.inet);
-        let (level, echo, all) = match to {
-            SocketAddr::V4(_) => (IP, IP_MULTICAST_LOOP, IP_MULTICAST_ALL),
-            SocketAddr::V6(_) => (IPV6, IPV6_MULTICAST_LOOP, IPV6_MULTICAST_ALL),
-        };
+    /// Whether what it sends to a group by `link` reaches the members in its own network.
+    pub(super) fn loops_back(&self, to: SocketAddr, link: u32) -> bool {
+        let (level, name) = if to.is_ipv4() { (IP, IP_MULTICAST_LOOP) } else { (IPV6, IPV6_MULTICAST_LOOP) };
+        link == LOOPBACK || self.common.setting(level, name) != 0
+    }
+
+    /// The sockets of a network that hear a datagram to a group.
+    pub(super) fn members(
+        network: &NetNamespace,
+        PacketInfo { from, to, link, .. }: PacketInfo,
+    ) -> Vec<Arc<Self>> {
+        let (level, all) = if to.is_ipv4() { (IP, IP_MULTICAST_ALL) } else { (IPV6, IPV6_MULTICAST_ALL) };
         let channel = (to.ip(), link);
-        if link != LOOPBACK && self.common.setting(level, echo) == 0
-            || !domain.channels.lock().contains_key(&channel)
-        {
-            return false;
+        if !network.inet.channels.lock().contains_key(&channel) {
+            return Vec::new();
         }
         let listens = |socket: &Arc<Self>| {
             socket.common.setting(level, all) != 0
                 || socket.state.lock().multicast.memberships.iter().any(|it| it.channel == channel)
         };
-        let sockets = domain.udp.find_all(from, to);
-        let members: Vec<_> = sockets.iter().filter_map(Weak::upgrade).filter(listens).collect();
-        members.iter().for_each(|member| member.deliver(packet_info, bytes.into()));
-        !members.is_empty()
+        network.inet.udp.find_all(from, to, link).iter().filter_map(Weak::upgrade).filter(listens).collect()
     }
 }

@@ -1,22 +1,17 @@
-//! Routes a datagram: to a socket in the same network namespace, to the gofer, or back to the sender as an error.
+//! Puts together what a socket sends: its addresses, its marks and its bytes.
 
 use super::inbox::PacketInfo;
-use super::{State, UdpSocket, echo};
-use crate::base::with_scratch;
+use super::{State, UdpSocket};
 use crate::net::Outgoing;
+use crate::net::device::Path;
 use crate::net::inet::sockopts::{IP, IPV6, UDP_CORK};
 use crate::net::inet::{UDP, address};
-use crate::net::interfaces::{LOOPBACK, Path};
 use crate::net::options::parse;
-use crate::net::uplink::Watched;
 use crate::prelude::*;
-use abi::poll::Events;
 use abi::raw::net::*;
 use abi::socket::{AF_INET, AF_UNSPEC, MessageFlags, Shutdown};
-use gofer_protocol::net::protocol::{
-    BindAddress, MAX_PACKET, NAME_SERVER, Packet, Request, Transport, channel,
-};
-use std::net::SocketAddr;
+use gofer_protocol::net::protocol::Transport;
+use std::net::{Ipv4Addr, SocketAddr};
 
 /// The most that a packet of IPv4 and of IPv6 has room for.
 const MAX_PAYLOAD: [usize; 2] = [65_507, 65_527];
@@ -43,7 +38,14 @@ impl UdpSocket {
         {
             return Ok(path);
         }
-        let path = self.common.network.route(bound, to)?;
+        // It leaves by the link that has the socket's address.
+        if let Some(source) =
+            bound.filter(|_| to.ip() == Ipv4Addr::BROADCAST && self.common.is_on(SO_BROADCAST))
+            && let Some(own) = self.common.network.interfaces().owner_of(source).filter(|_| source.is_ipv4())
+        {
+            return Ok(Path { source, link: own.link, gateway: None, is_local: false });
+        }
+        let path = self.common.route(bound, to)?;
         let is_broadcast = self.common.network.interfaces().is_broadcast(to.ip());
         if is_broadcast && !self.common.is_on(SO_BROADCAST) { err(EACCES) } else { Ok(path) }
     }
@@ -121,116 +123,5 @@ impl UdpSocket {
         }
         message.data.advance(length);
         Ok(length)
-    }
-
-    /// Call it with no socket locked.
-    pub(super) fn dispatch(&self, packet_info: PacketInfo, bytes: Vec<u8>) -> SysResult<()> {
-        let (PacketInfo { from, to, .. }, network) = (packet_info, &self.common.network);
-        let back = PacketInfo { from: to, to: from, ..packet_info };
-        let is_local = network.interfaces().owner_of(to.ip()).is_some();
-        if self.transport == Transport::Ping {
-            self.note_request(to, &bytes)?;
-            if is_local {
-                let reply = self.finish_reply(&self.state.lock(), back, echo::reply_to(to, bytes));
-                self.deliver(back, reply);
-                return Ok(());
-            }
-        }
-        if to.ip().is_multicast() && self.transport == Transport::Udp {
-            let has_arrived = self.loop_back(packet_info, &bytes);
-            let outside = if packet_info.link == LOOPBACK { Ok(()) } else { self.send_outside(to, &bytes) };
-            return if has_arrived { Ok(()) } else { outside };
-        }
-        if !is_local {
-            return self.send_outside(to, &bytes);
-        }
-        if network.interfaces().is_broadcast(to.ip()) {
-            let receivers = network.inet.udp.find_all(from, to);
-            receivers
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|socket| socket.deliver(packet_info, bytes.clone()));
-        } else if let Some(receiver) = network.inet.udp.find(from, to).and_then(|socket| socket.upgrade()) {
-            receiver.deliver(packet_info, bytes);
-        } else if let Some(uplink) =
-            network.uplink.as_ref().filter(|_| to == NAME_SERVER && network.gofer().is_none())
-        {
-            uplink.refuse_lookup(&bytes).into_iter().for_each(|response| self.deliver(back, response));
-        } else {
-            match self.send_outside(to, &bytes) {
-                outcome @ (Ok(()) | Err(EAGAIN)) => return outcome,
-                Err(_) => self.report_send_error(&mut self.state.lock(), back, bytes, ECONNREFUSED),
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn deliver(&self, packet_info: PacketInfo, bytes: Vec<u8>) {
-        if self.state.lock().inbox.push(self.stack, &self.common, packet_info, bytes, None) {
-            self.common.queue.notify(Events::READABLE);
-        }
-    }
-
-    /// Only a socket that is connected to that peer, or has asked for errors, hears of one.
-    fn report_send_error(&self, state: &mut State, back: PacketInfo, bytes: Vec<u8>, error: Errno) {
-        let (level, name) = if back.from.is_ipv4() { (IP, IP_RECVERR) } else { (IPV6, IPV6_RECVERR) };
-        if self.common.setting(level, name) != 0 {
-            state.inbox.push(self.stack, &self.common, back, bytes, Some(error));
-        } else if state.connection.is_none_or(|connection| connection.peer != back.from) {
-            return;
-        }
-        self.common.set_error(error);
-        self.common.queue.notify(Events::ERR);
-    }
-
-    /// Opens its channel to the gofer, which then accepts packets from any sender at `bind_address` if that is given.
-    pub(super) fn open_channel(&self, bind_address: Option<BindAddress>) -> SysResult<Watched> {
-        let channel = self
-            .common
-            .network
-            .gofer()
-            .or_errno(ENETUNREACH)?
-            .open(Request::OpenDatagram(self.transport, bind_address))?;
-        Watched::new(channel, &self.common.queue, Events::empty())
-    }
-
-    fn send_outside(&self, to: SocketAddr, bytes: &[u8]) -> SysResult<()> {
-        let gofer = self.common.network.gofer().or_errno(ENETUNREACH)?;
-        let state = &mut *self.state.lock();
-        if state.permitted != Some(to) {
-            gofer.ask(Request::CheckDestination(self.transport, to))?;
-            state.permitted = Some(to);
-        }
-        let outside = match &mut state.outside {
-            Some(outside) => outside,
-            vacant => vacant.insert(self.open_channel(None)?),
-        };
-        channel::send(&outside.fd, &Packet { peer: to, error: None }, bytes, None)
-            .inspect_err(|_| outside.watch_writable())
-    }
-
-    /// Takes what has come from outside until there is something to read. The rest waits in the channel.
-    pub(super) fn fetch(&self, state: &mut State) {
-        while state.inbox.datagrams.is_empty()
-            && let Some(outside) = &state.outside
-            && let Ok((Packet { peer, error }, mut bytes)) = with_scratch(MAX_PACKET, |scratch| {
-                channel::receive(&outside.fd, scratch).map(|(packet, bytes)| (packet, bytes.to_vec()))
-            })
-        {
-            let interfaces = self.common.network.interfaces();
-            let Ok(path) = interfaces.path_to(peer.ip()) else { continue };
-            drop(interfaces);
-            let to = SocketAddr::new(path.source, self.local(state).port());
-            let packet_info = PacketInfo { from: peer, to, link: path.link, marks: None };
-            if let Some(error) = error {
-                return self.report_send_error(state, packet_info, bytes, Errno::from_raw(error));
-            }
-            if self.transport == Transport::Ping {
-                bytes = self.finish_reply(state, packet_info, bytes);
-            }
-            if state.connection.is_none_or(|connection| connection.peer == peer) {
-                state.inbox.push(self.stack, &self.common, packet_info, bytes, None);
-            }
-        }
     }
 }
