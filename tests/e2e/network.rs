@@ -354,6 +354,8 @@ client, peer = socket.create_server((\"\", 80)).accept(); client.send(peer[0].en
     let mut config = crate::bundles::bundle(scene, script);
     config["process"]["env"] = json!(["PATH=/usr/bin:/usr/sbin"]);
     config["process"]["user"] = json!({"uid": 1000, "gid": 1000});
+    // Debian's ping has this file capability, and cannot be executed where it is out of bounds.
+    config["process"]["capabilities"] = json!({"bounding": ["CAP_NET_RAW"]});
     config["linux"] =
         json!({"namespaces": [{"type": "network"}], "sysctl": {"net.ipv4.ip_unprivileged_port_start": "0"}});
     let files = [
