@@ -54,6 +54,7 @@ pub struct Thread {
     has_started: AtomicBool,
     /// What the host process had used before it was this thread.
     earlier_use: Duration,
+    earlier_spin: Duration,
     last_time: Mutex<CpuTime>,
 }
 
@@ -67,6 +68,10 @@ macro_rules! on_stub {
     };
 }
 
+fn spin_time(process: &HostProcess) -> Duration {
+    if let Stub::Seccomp(stub) = &process.stub { stub.spin_time() } else { Duration::ZERO }
+}
+
 impl Thread {
     pub(crate) fn first_in_space(process: Arc<HostProcess>) -> Self {
         Self::new(process, Arc::default(), None)
@@ -76,6 +81,7 @@ impl Thread {
         process.space.store(Arc::as_ptr(&parked).addr(), Relaxed);
         let has_started = AtomicBool::new(earlier_use.is_some());
         Self {
+            earlier_spin: spin_time(&process),
             process,
             parked,
             has_started,
@@ -284,16 +290,18 @@ impl Thread {
         }
     }
 
-    /// The exact total, divided as the host's ticks sampled it. Neither part ever decreases.
+    /// The exact total, divided as the host's ticks sampled it, but that spinning for a reply is system time. Neither part
+    /// ever decreases.
     pub fn cpu_time(&self) -> CpuTime {
         let total = self.cpu_total();
         let sample = |clock| process::cpu_time(self.process.pid(), clock).unwrap_or_default();
         let sampled = sample(CpuClock::SampledTotal);
         let share =
             if sampled.is_zero() { 1.0 } else { sample(CpuClock::SampledUser).div_duration_f64(sampled) };
+        let spun = spin_time(&self.process).saturating_sub(self.earlier_spin);
         let mut last = self.last_time.lock();
         let growth = total.saturating_sub(last.total());
-        let user = total.mul_f64(share.min(1.0)).saturating_sub(last.user).min(growth);
+        let user = total.mul_f64(share.min(1.0)).saturating_sub(spun + last.user).min(growth);
         *last = *last + CpuTime { user, system: growth - user };
         *last
     }

@@ -18,7 +18,7 @@ pub use first::{adopt_first, prepare_first};
 use crate::backend::process::{Exited, HostProcess};
 use crate::host::{load_bytes, store_bytes};
 use crate::layout::{self, Globals, Slot, command, event, state};
-use crate::runtime::{self, spin};
+use crate::runtime::{self, Instant, spin};
 use crate::{Context, Fault, FpState, Stop};
 use abi::errno::*;
 use abi::signal::{SigInfo, Signal};
@@ -28,6 +28,7 @@ use rustix::thread::futex;
 use slots::{SlotHandle, SlotSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::time::Duration;
 use zerocopy::{transmute_mut, transmute_ref};
 
 pub struct SeccompStub {
@@ -60,7 +61,18 @@ struct StubState {
     /// How many injected calls the stub is to make as it resumes the guest.
     deferred_calls: usize,
     yields: bool,
+    /// Counts events, to choose those that are timed.
+    events: u32,
+    /// When the current event was taken, if it is one of those.
+    timed_since: Option<Instant>,
+    /// An estimate of how long the stub has spun while its events were served.
+    spin_time: Duration,
 }
+
+/// One event in this many is timed. A prime, so that a loop of a few calls is sampled evenly.
+const TIMING_PERIOD: u32 = 61;
+/// A stub sleeps before it has spun this long. A longer wait means that it was preempted.
+const LONGEST_SPIN: Duration = Duration::from_micros(200);
 
 impl SeccompStub {
     fn new_process(
@@ -110,11 +122,22 @@ impl SeccompStub {
         }
         let (slot, lingers) = (self.slot(), spin::may_spin_for_event());
         slot.kind.store(command, Relaxed);
+        let timed_since = stub_state.timed_since.take();
         if slot.state.swap(if lingers { state::AWAITED } else { state::REPLY }, AcqRel) & state::SLEEPING != 0
         {
             let _ = futex::wake(&slot.state, futex::Flags::empty(), i32::MAX as u32);
+        } else if let Some(since) = timed_since
+            && usize::from(slot.cpu.load(Relaxed)) != runtime::current_cpu()
+        {
+            stub_state.spin_time +=
+                Instant::now().0.saturating_sub(since.0).min(LONGEST_SPIN) * TIMING_PERIOD;
         }
         lingers
+    }
+
+    /// The host counts it as user time, although the guest was in a syscall.
+    pub fn spin_time(&self) -> Duration {
+        self.stub_state.lock().spin_time
     }
 
     /// Spins for this thread's next event, and returns whether it came and was taken. That saves a notification and a
@@ -259,6 +282,8 @@ impl SeccompStub {
         (context.fs_base, context.gs_base) = (slot.fs_base.load(Relaxed), gs_base);
         (stub_state.context.fs_base, stub_state.context.gs_base) = (context.fs_base, gs_base);
         stub_state.has_frame = event == event::SIGNAL;
+        stub_state.events = (stub_state.events + 1) % TIMING_PERIOD;
+        stub_state.timed_since = (stub_state.events == 0).then(Instant::now);
         if event == event::NOT_RESUMED {
             context.registers.rax = slot.result.load(Relaxed);
             return Some(Stop::Interrupted);
