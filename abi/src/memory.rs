@@ -30,6 +30,7 @@ bitflags::bitflags! {
     pub struct MapFlags: u32 {
         const SHARED = 0x1;
         const PRIVATE = 0x2;
+        const DROPPABLE = 0x8;
         const FIXED = 0x10;
         const ANONYMOUS = 0x20;
         const BIT32 = 0x40;

@@ -246,3 +246,10 @@ TEST(an_open_file_knows_whether_it_was_created) {
   if (is_new < 0) SKIP("this kernel has no F_CREATED_QUERY");
   CHECK(is_new == 1 && fcntl(OK(open("file", O_CREAT | O_RDONLY, 0644)), CREATED_QUERY) == 0);
 }
+
+TEST(files_in_memory_share_no_extents) {
+  enum { CLONE = _IOW(0x94, 9, int) };
+  int from = OK(memfd_create("from", 0)), to = OK(memfd_create("to", 0)), ends[2];
+  OK(pipe(ends)), FAILS(ioctl(to, CLONE, from), EOPNOTSUPP), FAILS(ioctl(to, CLONE, ends[0]), EXDEV);
+  FAILS(ioctl(ends[1], CLONE, ends[0]), EINVAL), FAILS(ioctl(to, CLONE, 999), EBADF);
+}

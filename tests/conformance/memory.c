@@ -1,4 +1,5 @@
 #include "check.h"
+#include <sys/prctl.h>
 #include <sys/shm.h>
 
 TEST(fork_copies_private_pages_and_shares_shared_ones) {
@@ -169,4 +170,35 @@ TEST(the_pages_of_a_file_in_memory_are_cached) {
   EQUAL(counts[0], 1);
   FAILS(syscall(CACHESTAT, fd, (uint64_t[]){0, 0}, counts, 1), EINVAL);
   FAILS(syscall(CACHESTAT, 999, (uint64_t[]){0, 0}, counts, 0), EBADF);
+}
+
+TEST(mdwe_keeps_written_memory_from_being_executed) {
+  enum { SET_MDWE = 65, GET_MDWE, REFUSE = 1, NO_INHERIT };
+  char *data = OK(mmap(0, PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  if (prctl(GET_MDWE, 0, 0, 0, 0)) SKIP("this kernel has no PR_SET_MDWE");
+  FAILS(prctl(SET_MDWE, NO_INHERIT, 0, 0, 0), EINVAL), FAILS(prctl(SET_MDWE, 4, 0, 0, 0), EINVAL);
+  EQUAL(reap(CHILD(OK(prctl(SET_MDWE, REFUSE | NO_INHERIT, 0, 0, 0)), EQUAL(reap(CHILD(OK(mprotect(data, PAGE, PROT_EXEC)))), 0))), 0);
+  OK(prctl(SET_MDWE, REFUSE, 0, 0, 0)), FAILS(prctl(SET_MDWE, 0, 0, 0, 0), EPERM);
+  FAILS(mmap(0, PAGE, READ_WRITE | PROT_EXEC, ANONYMOUS, -1, 0), EACCES), FAILS(mprotect(data, PAGE, PROT_READ | PROT_EXEC), EACCES);
+  char *code = OK(mmap(0, PAGE, PROT_READ | PROT_EXEC, ANONYMOUS, -1, 0));
+  OK(mprotect(code, PAGE, PROT_EXEC)), FAILS(mprotect(code, PAGE, PROT_WRITE | PROT_EXEC), EACCES);
+  EQUAL(reap(CHILD(EQUAL(prctl(GET_MDWE, 0, 0, 0, 0), REFUSE))), 0);
+}
+
+TEST(droppable_memory_is_wiped_by_a_fork) {
+  enum { DROPPABLE = 8 };
+  char *page = mmap(0, PAGE, READ_WRITE, DROPPABLE | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED) SKIP("this kernel has no MAP_DROPPABLE");
+  *page = 1, EQUAL(reap(CHILD(EQUAL(*page, 0))), 0);
+  FAILS(madvise(page, PAGE, MADV_KEEPONFORK), EINVAL), FAILS(madvise(page, PAGE, MADV_DODUMP), EINVAL);
+  FAILS(mmap(0, PAGE, PROT_READ, DROPPABLE, file_with("file", "x"), 0), EINVAL);
+  FAILS(mmap(0, PAGE, PROT_READ, DROPPABLE | MAP_ANONYMOUS | MAP_GROWSDOWN, -1, 0), EINVAL);
+}
+
+TEST(prctl_gives_the_auxiliary_vector) {
+  enum { GET_AUXV = 0x41555856 };
+  char given[PAGE], listed[PAGE];
+  long size = prctl(GET_AUXV, given, sizeof given, 0, 0), length = read(OK(open("/proc/self/auxv", O_RDONLY)), listed, PAGE);
+  if (size < 0) SKIP("this kernel has no PR_GET_AUXV");
+  CHECK(length > 0 && size >= length && !memcmp(given, listed, length)), EQUAL(prctl(GET_AUXV, 0, 0, 0, 0), size);
 }

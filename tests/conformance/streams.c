@@ -58,3 +58,14 @@ TEST(a_semaphore_is_undone_when_its_process_ends) {
   EQUAL(semctl(id, 0, GETVAL), 0);
   OK(semctl(id, 0, IPC_RMID));
 }
+
+// The user is one that no other process has, since the limit is on all of a user's pipes.
+TEST(a_users_pipes_are_small_once_they_reach_the_limit) {
+  int ends[2], last, count = 0, most = atoi(text_of("/proc/sys/fs/pipe-user-pages-soft")) / 256;
+  if (geteuid()) SKIP("it needs root");
+  if (!most || most > 1000) SKIP("the limit is out of reach");
+  OK(setuid(1000000 + getpid()));
+  while (OK(pipe(ends)), fcntl(ends[0], F_SETPIPE_SZ, 256 * PAGE) > 0) last = ends[0], close(ends[1]), CHECK(++count <= most);
+  EQUAL(errno, EPERM), EQUAL(count, most), EQUAL(fcntl(ends[0], F_GETPIPE_SZ), 2 * PAGE);
+  close(last), OK(pipe(ends)), EQUAL(fcntl(ends[0], F_GETPIPE_SZ), 16 * PAGE);
+}

@@ -117,3 +117,11 @@ SYSCALL(mlockall) {
   limit_locking(PAGE), ERROR(ENOMEM, MCL_CURRENT), limit_locking(0), ERROR(EPERM, MCL_CURRENT);
 }
 SYSCALL(munlockall) { require_locking(), OK(mlock(buffer, 1)), OK(mlockall(MCL_FUTURE)), CALL(), new_pages(1), EQUAL(locked_kib(), 0); }
+SYSCALL(process_madvise) {
+  int own = OK(syscall(SYS_pidfd_open, getpid(), 0)), other = OK(syscall(SYS_pidfd_open, idle_child(), 0));
+  struct iovec ranges[2] = {{new_pages(2), 2 * PAGE}, {hole(), PAGE}};
+  ERROR(EBADF, CLOSED, ranges, 1L, MADV_COLD, 0), ERROR(EINVAL, own, ranges, 1L, MADV_COLD, 1), ERROR(EFAULT, own, BAD, 1L, MADV_COLD, 0);
+  ERROR(EINVAL, other, ranges, 1L, MADV_DONTNEED, 0), ERROR(EPERM, other, ranges, 1L, MADV_COLD, 0);
+  if (RAW(own, ranges, 1L, MADV_COLD, 0) < 0 && errno == EPERM) SKIP("this kernel asks for CAP_SYS_NICE even for the caller's own memory");
+  GIVES(2 * PAGE, own, ranges, 2L, MADV_COLD, 0), ERROR(ENOMEM, own, ranges + 1, 1L, MADV_COLD, 0);
+}

@@ -1,7 +1,10 @@
 //! Limits on the memory that guests can make the Sentry hold.
 
-use std::sync::Arc;
+use abi::Uid;
+use hashbrown::HashMap;
+use platform::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 pub struct Budget {
     limit: AtomicU64,
@@ -79,6 +82,11 @@ impl Charge {
         self.bytes
     }
 
+    /// What all charges to its budget come to.
+    pub fn total(&self) -> u64 {
+        self.budget.used()
+    }
+
     /// Takes over another charge to the same budget.
     pub fn absorb(&mut self, mut other: Self) {
         self.bytes += std::mem::take(&mut other.bytes);
@@ -105,6 +113,27 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         self.budget.give_back(self.bytes);
+    }
+}
+
+/// An unlimited budget for each user who has been charged, to count what they hold.
+#[derive(Default)]
+pub struct PerUser(Mutex<HashMap<Uid, Weak<Budget>>>);
+
+impl PerUser {
+    pub fn of(&self, user: Uid) -> Arc<Budget> {
+        let mut budgets = self.0.lock();
+        if let Some(budget) = budgets.get(&user).and_then(Weak::upgrade) {
+            return budget;
+        }
+        if budgets.len() == budgets.capacity() {
+            budgets.retain(|_, budget| budget.strong_count() > 0);
+            let in_use = budgets.len();
+            budgets.reserve(in_use);
+        }
+        let budget = Budget::new(u64::MAX);
+        budgets.insert(user, Arc::downgrade(&budget));
+        budget
     }
 }
 

@@ -7,7 +7,7 @@ mod io;
 mod unsupported;
 mod wait;
 
-pub use budget::{Budget, Charge, Quota};
+pub use budget::{Budget, Charge, PerUser, Quota};
 pub use id::{ObjectId, ObjectIds};
 pub use io::{SCRATCH_SIZE, Sink, Source, in_steps, with_scratch, with_whole_buffer};
 pub use unsupported::unsupported;

@@ -21,12 +21,21 @@ use platform::runtime::{Instant, Timer};
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
+/// Names a process without keeping it. `serial` tells it from a later one with the same id, unless it is 0.
+#[derive(Clone, Copy)]
+pub struct ProcessKey {
+    pub pid: Pid,
+    pub serial: u64,
+}
+
 /// Ids are those of the initial namespaces, unless a method's name says `to_user` or `from_user`.
 pub trait Caller: Any + Send + Sync {
     fn tid(&self) -> Pid;
 
     /// The id of its process.
     fn pid(&self) -> Pid;
+
+    fn process_key(&self) -> ProcessKey;
 
     fn pid_namespace(&self) -> &Arc<PidNamespace>;
 

@@ -125,6 +125,7 @@ pub async fn load(task: &Task, mut request: Request) -> Result<Binprm, Failure> 
         .build(task, &thread, program.file.clone())
         .await
         .map_err(|error| if error == ESRCH { lost_stub(error) } else { error })?;
+    task.memory().map_or(Ok(()), |old| memory.inherit_mdwe(&old))?;
     thread.set_title(request.arguments.bytes());
     let tails = main.tails.iter().chain(loader.iter().flat_map(|loader| &loader.tails));
     let zeros = [0; abi::memory::PAGE_SIZE as usize];

@@ -54,7 +54,7 @@ impl Inode for PipeInode {
 
 /// The reading end and the writing end. `flags` may have `NONBLOCK` and `DIRECT`.
 pub fn new_pipe(task: &dyn VfsCaller, flags: OpenFlags) -> [Arc<File>; 2] {
-    let pipe = Pipe::new(task.budget());
+    let pipe = Pipe::new(task);
     let base = vfs::detached_inode(task, FileKind::Fifo);
     let label = format!("pipe:[{}]", base.id().number);
     let location =
@@ -77,7 +77,7 @@ fn pipe_of_fifo(fifos: &Fifos, task: &dyn VfsCaller, id: InodeId) -> Arc<Pipe> {
         let open = fifos.len();
         fifos.reserve(open);
     }
-    let pipe = Pipe::new(task.budget());
+    let pipe = Pipe::new(task);
     fifos.insert(id, Arc::downgrade(&pipe));
     pipe
 }

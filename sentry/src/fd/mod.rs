@@ -17,7 +17,7 @@ pub mod splice;
 pub use checkpoint::{AioEvents, FdRestorer, FindTask};
 pub use fifo::{Fifos, new_pipe};
 pub use host::{import, is_host_file, is_host_stream, open_again};
-pub use pipe::{MAX_PIPE_SIZE, pipe_size, set_pipe_size};
+pub use pipe::{MAX_PIPE_SIZE, USER_PIPE_PAGES, pipe_size, set_pipe_size};
 pub use queue::ByteQueue;
 
 use crate::prelude::*;

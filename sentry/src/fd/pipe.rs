@@ -1,10 +1,10 @@
 //! A pipe's buffer, and the reading and writing of its ends.
 
 use super::{ByteQueue, report_count};
-use crate::base::{Budget, Sink, Source, WaitQueue, Watch, Watcher};
+use crate::base::{Budget, Charge, Sink, Source, WaitQueue, Watch, Watcher};
 use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
-use crate::vfs::{ByteStream, File, FileOps, Io, Pollable, VfsCaller};
+use crate::vfs::{ByteStream, File, FileOps, Io, Pollable, Vfs, VfsCaller};
 use abi::{file::OpenFlags, poll::Events, raw::ioctl::FIONREAD, signal::Signal};
 use std::collections::VecDeque;
 
@@ -13,6 +13,9 @@ pub(super) const PAGE: usize = 4096;
 const DEFAULT_PAGES: usize = 16;
 /// The most that a task without `CAP_SYS_RESOURCE` may ask for.
 pub const MAX_PIPE_SIZE: usize = 1 << 20;
+/// `pipe-user-pages-soft`. Once an unprivileged user's pipes have room for this much, new ones are small and none can grow.
+pub const USER_PIPE_PAGES: u64 = 1024 * DEFAULT_PAGES as u64;
+const SMALL_PAGES: usize = 2;
 
 /// A pipe's capacity is counted in pages, however little each holds. Programs can tell, so the pages are
 /// accounted for here although the bytes lie together.
@@ -111,9 +114,22 @@ pub(super) struct State {
     pub buffer: Buffer,
     pub readers: Side,
     pub writers: Side,
+    /// The pipe's capacity in pages, as counted against `Pipe::user`.
+    charge: Charge,
 }
 
 impl State {
+    pub fn set_page_limit(&mut self, pages: usize) {
+        self.buffer.page_limit = pages;
+        let _ = self.charge.resize(pages as u64);
+    }
+
+    /// Whether the task may give the pipe this capacity.
+    fn is_within_user_limit(&self, task: &dyn VfsCaller, pages: usize) -> bool {
+        self.charge.total() - self.charge.bytes() + pages as u64 <= USER_PIPE_PAGES
+            || [Caps::SYS_RESOURCE, Caps::SYS_ADMIN].into_iter().any(|it| task.credentials().has(it))
+    }
+
     /// Whether there is data, or else the end of it.
     pub fn has_data(&self) -> SysResult<bool> {
         if self.buffer.bytes.is_empty() && self.writers.open > 0 {
@@ -134,12 +150,27 @@ impl State {
 pub(super) struct Pipe {
     pub state: Mutex<State>,
     pub queue: WaitQueue,
+    /// Who made it.
+    pub user: Uid,
 }
 
 impl Pipe {
-    pub fn new(budget: &Arc<Budget>) -> Arc<Self> {
-        let state = State { buffer: Buffer::new(budget), readers: Side::default(), writers: Side::default() };
-        Arc::new(Self { state: Mutex::new(state), queue: WaitQueue::default() })
+    pub fn new(task: &dyn VfsCaller) -> Arc<Self> {
+        let mut pipe = Self::of_user(task.vfs(), task.budget(), task.credentials().uid.real);
+        let state = pipe.state.get_mut();
+        state.set_page_limit(if state.is_within_user_limit(task, DEFAULT_PAGES) {
+            DEFAULT_PAGES
+        } else {
+            SMALL_PAGES
+        });
+        Arc::new(pipe)
+    }
+
+    /// Its page limit is still to be set.
+    pub fn of_user(vfs: &Vfs, budget: &Arc<Budget>, user: Uid) -> Self {
+        let (buffer, charge) = (Buffer::new(budget), vfs.pipe_pages.of(user).open());
+        let state = State { buffer, readers: Side::default(), writers: Side::default(), charge };
+        Self { state: Mutex::new(state), queue: WaitQueue::default(), user }
     }
 
     /// Lets `take` remove data, if there is any, and wakes the writers that this makes room for.
@@ -242,7 +273,7 @@ impl ByteStream for PipeEnd {
 
 impl Pollable for PipeEnd {
     fn readiness(&self, _task: &dyn VfsCaller) -> Events {
-        let State { buffer, readers, writers } = &*self.pipe.state.lock();
+        let State { buffer, readers, writers, .. } = &*self.pipe.state.lock();
         let mut events = Events::empty();
         if self.reads {
             events.set(Events::READABLE, !buffer.bytes.is_empty());
@@ -278,14 +309,17 @@ pub fn set_pipe_size(task: &dyn VfsCaller, file: &File, size: u64) -> SysResult<
         return err(EINVAL);
     }
     let size = (size as u32 as usize).max(PAGE).next_power_of_two();
-    let buffer = &mut pipe.state.lock().buffer;
-    if size > MAX_PIPE_SIZE.max(buffer.page_limit * PAGE) {
+    let (mut state, pages) = (pipe.state.lock(), size / PAGE);
+    if size > MAX_PIPE_SIZE.max(state.buffer.page_limit * PAGE) {
         task.credentials().require(Caps::SYS_RESOURCE)?;
     }
-    if size / PAGE < buffer.pages.len() {
+    if pages > state.buffer.page_limit && !state.is_within_user_limit(task, pages) {
+        return err(EPERM);
+    }
+    if pages < state.buffer.pages.len() {
         return err(EBUSY);
     }
-    buffer.page_limit = size / PAGE;
+    state.set_page_limit(pages);
     pipe.queue.notify(Events::WRITABLE);
     Ok(size)
 }

@@ -17,6 +17,8 @@ pub struct Table<T> {
     pub(super) ids_by_key: HashMap<i32, i32>,
     pub(super) next_index: i32,
     pub(super) sequence: u16,
+    /// The id that the next object is to have, if that is free: `kernel.msg_next_id` and its kin.
+    pub wanted_id: Option<i32>,
 }
 
 pub struct Entry<T> {
@@ -39,7 +41,13 @@ pub enum StatTarget {
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), ids_by_key: HashMap::new(), next_index: 0, sequence: 0 }
+        Self {
+            entries: BTreeMap::new(),
+            ids_by_key: HashMap::new(),
+            next_index: 0,
+            sequence: 0,
+            wanted_id: None,
+        }
     }
 }
 
@@ -120,17 +128,24 @@ impl<T> Table<T> {
         }
     }
 
-    fn insert(&mut self, task: &dyn IpcCaller, key: i32, mode: u32, object: T) -> SysResult<i32> {
-        let charge = task.budget().charge(COST).or_errno(ENOMEM)?;
+    fn allocate_id(&mut self) -> SysResult<i32> {
+        if let Some(wanted) = self.wanted_id.take() {
+            let index = (wanted % INDEXES..INDEXES).find(|index| !self.entries.contains_key(index));
+            return Ok(wanted - wanted % INDEXES + index.or_errno(ENOSPC)?);
+        }
         // Indexes stay low, for programs that try each, and an id comes back late, for those that keep a stale one.
         let end = (self.entries.len() as i32 * 3 / 2).clamp(64, INDEXES);
         let mut candidates = (self.next_index..end).chain(0..end);
         let index = candidates.find(|index| !self.entries.contains_key(index)).or_errno(ENOSPC)?;
         self.sequence = self.sequence.wrapping_add((index < self.next_index).into());
         self.next_index = index + 1;
-        let id = i32::from(self.sequence) * INDEXES + index;
+        Ok(i32::from(self.sequence) * INDEXES + index)
+    }
+
+    fn insert(&mut self, task: &dyn IpcCaller, key: i32, mode: u32, object: T) -> SysResult<i32> {
+        let (charge, id) = (task.budget().charge(COST).or_errno(ENOMEM)?, self.allocate_id()?);
         let who = task.credentials();
-        let (uid, gid, sequence) = (who.uid.effective, who.gid.effective, self.sequence.into());
+        let (uid, gid, sequence) = (who.uid.effective, who.gid.effective, (id / INDEXES) as _);
         let permissions = IpcPermissions {
             key,
             uid,
@@ -141,7 +156,8 @@ impl<T> Table<T> {
             sequence,
             padding: [0; 5],
         };
-        self.entries.insert(index, Entry { id, permissions, changed: super::now(), object, _charge: charge });
+        self.entries
+            .insert(id % INDEXES, Entry { id, permissions, changed: super::now(), object, _charge: charge });
         if key != PRIVATE {
             self.ids_by_key.insert(key, id);
         }

@@ -50,6 +50,7 @@ fn accepts(vma: &Vma, advice: u32) -> bool {
         raw::MADV_DONTNEED | raw::MADV_COLD | raw::MADV_PAGEOUT => !locked,
         raw::MADV_FREE => !locked && vma.file.is_none(),
         raw::MADV_WIPEONFORK => vma.file.is_none(),
+        raw::MADV_KEEPONFORK | raw::MADV_DODUMP => !vma.vm_flags.contains(VmFlags::DROPPABLE),
         raw::MADV_REMOVE => !locked && vma.file.is_some(),
         _ => true,
     }
@@ -153,7 +154,7 @@ impl MemoryManager {
             return err(ENOMEM);
         }
         let end = state.map.mapped_until(range.clone());
-        state.map.change(range.start..end, |vma| vma.vm_flags.set(VmFlags::LOCKED, locked));
+        state.map.change(range.start..end, |vma| vma.set_locked(locked));
         if end == range.end { Ok(()) } else { err(ENOMEM) }
     }
 
@@ -164,7 +165,7 @@ impl MemoryManager {
             return err(ENOMEM);
         }
         if let Some(locked) = current {
-            state.map.change(0..GUEST_TOP, |vma| vma.vm_flags.set(VmFlags::LOCKED, locked));
+            state.map.change(0..GUEST_TOP, |vma| vma.set_locked(locked));
         }
         state.locks_new_vmas = future;
         Ok(())

@@ -5,7 +5,7 @@
 
 use super::map::Map;
 use super::saved::{self, Part};
-use super::space::VmaQuota;
+use super::space::{MAX_AUXILIARY_ENTRIES, VmaQuota};
 use super::{LOWEST_ADDRESS, MAX_MAP_COUNT, MappedFile, MemoryManager, MmBuilder, MmLayout, VmFlags, Vma};
 use crate::base::ObjectId;
 use crate::checkpoint::*;
@@ -22,7 +22,6 @@ use std::sync::atomic::Ordering::Relaxed;
 const SHORTEST_MAPPED: u64 = 4 * PAGE_SIZE;
 /// Runs are mapped, longest first, until the address space has this many VMAs. The rest are copied.
 const MAX_VMAS_WITH_PARTS: usize = MAX_MAP_COUNT / 8;
-const MAX_AUXILIARY_ENTRIES: usize = 64;
 
 /// `None` stands for zeros, or where a run is mapped, for the VMA's own backing.
 type Run = (Range<u64>, Option<Pages>);
@@ -52,6 +51,8 @@ pub struct MemoryRecord {
     hiwater_rss: u64,
     #[serde(default)]
     hiwater_vm: u64,
+    #[serde(default)]
+    mdwe: u8,
     code: Range<u64>,
     data: Range<u64>,
     heap: Range<u64>,
@@ -238,6 +239,7 @@ impl Save for MemoryManager {
             end: range.end,
         };
         let (copied, layout) = (copied.into_iter().map(record_run).collect(), self.layout());
+        let mdwe = self.mdwe().bits();
         Ok(MemoryRecord {
             executable: saver.object(&self.executable),
             dumpable: self.dumpable.load(Relaxed),
@@ -245,6 +247,7 @@ impl Save for MemoryManager {
             locks_future: self.state.read().locks_new_vmas,
             hiwater_vm: map.peak,
             hiwater_rss: self.hiwater_rss.load(Relaxed),
+            mdwe,
             code: layout.code,
             data: layout.data,
             heap: layout.heap,
@@ -313,6 +316,7 @@ impl Save for MemoryManager {
         let mut state = memory.state.write();
         state.map.peak = state.map.peak.max(record.hiwater_vm);
         (state.locks_new_vmas, *state.quota.get_mut()) = (record.locks_future, quota);
+        state.mdwe = super::Mdwe::from_bits_truncate(record.mdwe);
         drop(state);
         loader
             .context

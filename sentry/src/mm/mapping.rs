@@ -58,6 +58,10 @@ impl MapRequest {
         if vma.vm_flags.contains(VmFlags::GROWS_DOWN) && (shared || self.file.is_some()) {
             return err(EINVAL);
         }
+        if flags.contains(MapFlags::DROPPABLE) {
+            vma.vm_flags |= VmFlags::DROPPABLE | VmFlags::WIPE_ON_FORK | VmFlags::DONT_DUMP;
+            mapping.reserve = false;
+        }
         let mut source = None;
         if let Some((file, offset)) = self.file {
             let writable = file.flags().writable();
@@ -194,8 +198,11 @@ impl MemoryManager {
                 return err(EEXIST);
             }
             state.check_unsealed(start..start + size)?;
+            if state.mdwe.refuses(vma.protection, vma.protection) {
+                return err(EACCES);
+            }
             if state.locks_new_vmas {
-                vma.vm_flags |= VmFlags::LOCKED;
+                vma.set_locked(true);
             }
             state.check_growth(task, size - replaced, &vma)?;
             if let Some(mapped) = vma.file.as_ref().filter(|_| state.map.count() > FREE_VMAS) {
@@ -283,11 +290,12 @@ impl MemoryManager {
             let end = map.mapped_until(range.clone());
             let mut outcome = if end < range.end { err(ENOMEM) } else { Ok(()) };
             range.end = end;
-            let refuses =
-                |vma: &Vma| !vma.allowed.contains(protection) || vma.vm_flags.contains(VmFlags::SEALED);
+            let allows = |vma: &Vma| {
+                vma.allowed.contains(protection) && !state.mdwe.refuses(vma.protection, protection)
+            };
+            let refuses = |vma: &Vma| !allows(vma) || vma.vm_flags.contains(VmFlags::SEALED);
             if let Some((part, vma)) = map.within(range.clone()).find(|(_, vma)| refuses(vma)) {
-                (range.end, outcome) =
-                    (part.start, err(if vma.allowed.contains(protection) { EPERM } else { EACCES }));
+                (range.end, outcome) = (part.start, err(if allows(vma) { EPERM } else { EACCES }));
             }
             let needed = map.within(range.clone()).any(|(_, vma)| vma.protection != protection);
             let cuts = |edge| map.find(edge).is_some_and(|(vma, _)| vma.start < edge);

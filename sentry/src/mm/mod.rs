@@ -19,14 +19,16 @@ mod saved;
 mod space;
 mod text;
 mod vma;
+mod write_execute;
 
 pub use checkpoint::{HostChanges, Stubs};
 pub use map::LOWEST_ADDRESS;
 pub use mapping::{MAX_MAP_COUNT, MapRequest, page_range};
 pub use populate::{populate, populate_locked};
-pub use space::{MemoryManager, MmBuilder, MmLayout, MmUser};
+pub use space::{MAX_AUXILIARY_ENTRIES, MemoryManager, MmBuilder, MmLayout, MmUser};
 pub use text::Texts;
 pub use vma::{MappedFile, VmFlags, Vma};
+pub use write_execute::Mdwe;
 
 use crate::prelude::*;
 use crate::vfs::VfsCaller;

@@ -1,5 +1,6 @@
 //! `MemoryManager`, one address space (Linux's `mm_struct`): creating, forking and querying it.
 
+use super::Mdwe;
 use super::map::Map;
 use super::patching::{Patchable, Patches};
 use super::vma::{VmFlags, Vma};
@@ -63,9 +64,12 @@ pub(super) struct State {
     pub layout: MmLayout,
     /// `mlockall(MCL_FUTURE)`
     pub locks_new_vmas: bool,
+    pub mdwe: Mdwe,
     pub patches: Patches,
     pub undo: Option<super::deferred::Undo>,
 }
+
+pub const MAX_AUXILIARY_ENTRIES: usize = 64;
 
 /// Where exec put things.
 #[derive(Clone, Default)]
@@ -133,8 +137,15 @@ impl MmBuilder {
         executable: Arc<File>,
     ) -> (Arc<MemoryManager>, Vec<InjectedCall>) {
         let Self { map, calls, patches, layout } = self;
-        let state =
-            State { map, quota: Mutex::default(), layout, locks_new_vmas: false, patches, undo: None };
+        let state = State {
+            map,
+            quota: Mutex::default(),
+            layout,
+            mdwe: Mdwe::empty(),
+            locks_new_vmas: false,
+            patches,
+            undo: None,
+        };
         (MemoryManager::new(task, state, executable, true), calls)
     }
 }
@@ -162,10 +173,18 @@ impl MemoryManager {
         }
         let child = thread.fork().await?;
         let state = {
-            let State { map, layout, patches, .. } = &*self.state.read();
+            let State { map, layout, patches, mdwe, .. } = &*self.state.read();
             let (mut map, layout, patches) = (map.clone(), layout.clone(), patches.clone());
             map.peak = map.size();
-            State { map, quota: quota.into(), layout, locks_new_vmas: false, patches, undo: None }
+            State {
+                map,
+                quota: quota.into(),
+                layout,
+                mdwe: mdwe.inherited(),
+                locks_new_vmas: false,
+                patches,
+                undo: None,
+            }
         };
         let copy = Self::new(task, state, self.executable.clone(), self.dumpable.load(Relaxed));
         copy.barriers.store(self.barriers.load(Relaxed), Relaxed);
@@ -208,6 +227,13 @@ impl MemoryManager {
     pub fn shrinkage(&self) -> u64 {
         let map = &self.state.read().map;
         map.peak - map.size()
+    }
+
+    /// `change` must keep each range in order and within the guest's addresses.
+    pub async fn change_layout(&self, change: impl FnOnce(&mut MmLayout) -> SysResult<()>) -> SysResult<()> {
+        let _changing = self.changing.lock().await;
+        let mut layout = self.layout();
+        change(&mut layout).map(|()| self.state.write().layout = layout)
     }
 
     /// Every VMA that the guest knows of, lowest first.

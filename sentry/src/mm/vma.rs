@@ -43,6 +43,8 @@ bitflags::bitflags! {
         const TRAMPOLINES = 1 << 8;
         /// By mseal(2).
         const SEALED = 1 << 9;
+        /// `MAP_DROPPABLE`. Linux may drop such pages, and the host is never asked to.
+        const DROPPABLE = 1 << 10;
         const DONT_DUMP = 1 << 14;
         /// A private mapping of a file that has never been writable.
         const UNWRITTEN = 1 << 15;
@@ -67,6 +69,10 @@ impl Vma {
 
     pub(super) fn extent(&self) -> Option<&Extent> {
         self.file.as_ref().filter(|_| self.saved_pages(0).is_none())?.extent.as_deref()
+    }
+
+    pub(super) fn set_locked(&mut self, locked: bool) {
+        self.vm_flags.set(VmFlags::LOCKED, locked && !self.vm_flags.contains(VmFlags::DROPPABLE));
     }
 
     pub fn is_shared(&self) -> bool {

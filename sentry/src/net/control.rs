@@ -2,6 +2,7 @@
 
 use super::options::TimeUnit;
 use super::unix::Rights;
+use crate::caller::ProcessKey;
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::raw::net::{SO_TIMESTAMP_OLD, SO_TIMESTAMPNS_OLD};
@@ -14,6 +15,7 @@ use zerocopy::{FromBytes, IntoBytes};
 pub const MAX_CONTROL: usize = 128 << 10;
 /// `SCM_MAX_FD`
 const MAX_DESCRIPTORS: usize = 253;
+const SCM_PIDFD: i32 = 4;
 const HEADER: usize = size_of::<ControlHeader>();
 const ALIGNMENT: usize = size_of::<u64>();
 
@@ -21,6 +23,8 @@ const ALIGNMENT: usize = size_of::<u64>();
 pub struct Ancillary {
     pub rights: Option<Arc<Rights>>,
     pub credentials: Option<PeerCredentials>,
+    /// Who sent it, for `SCM_PIDFD`.
+    pub(super) sender: Option<ProcessKey>,
     /// When it arrived, by the wall clock.
     pub(super) time: Option<(Duration, TimeUnit)>,
     /// Control messages of levels other than `SOL_SOCKET`, each with its level and kind.
@@ -87,11 +91,17 @@ impl Ancillary {
             }
         }
         let rights = if files.is_empty() { None } else { Some(Rights::new(task, files)?) };
-        Ok(Self { rights, credentials, time: None, others })
+        Ok(Self { rights, credentials, sender: None, time: None, others })
     }
 
     /// Lays it out for a buffer of `room` bytes, and gives the task the descriptors that fit there.
-    pub fn deliver(self, task: &dyn VfsCaller, room: usize, flags: MessageFlags) -> Layout {
+    pub fn deliver(
+        self,
+        task: &dyn VfsCaller,
+        room: usize,
+        flags: MessageFlags,
+        open_pidfd: impl FnOnce(ProcessKey) -> SysResult<Fd>,
+    ) -> Layout {
         let mut layout = Layout { bytes: Vec::new(), room, is_cut: false };
         match self.time {
             Some((time, TimeUnit::Micros)) => {
@@ -119,6 +129,14 @@ impl Ancillary {
             if !fds.is_empty() {
                 layout.add(SCM_RIGHTS, fds.as_bytes());
             }
+        }
+        match self.sender {
+            Some(_) if room - layout.bytes.len() < HEADER + size_of::<Fd>() => layout.is_cut = true,
+            Some(sender) => {
+                let number = open_pidfd(sender).map_or_else(|error| -error.raw(), |fd| fd.0);
+                layout.add(SCM_PIDFD, number.as_bytes())
+            }
+            None => {}
         }
         layout
     }

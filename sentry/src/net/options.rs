@@ -17,7 +17,7 @@ pub(super) const MIN_RECEIVE_BUFFER: usize = 2304;
 const ORDINARY_PRIORITY: i32 = 6;
 
 /// Options that are on or off.
-const SWITCHES: [u32; 10] = [
+const SWITCHES: [u32; 11] = [
     SO_DEBUG,
     SO_REUSEADDR,
     SO_DONTROUTE,
@@ -28,7 +28,13 @@ const SWITCHES: [u32; 10] = [
     SO_REUSEPORT,
     SO_PASSCRED,
     SO_PASSSEC,
+    SO_PASSPIDFD,
 ];
+
+/// No two of `SWITCHES` have the same one.
+const fn bit(switch: u32) -> u64 {
+    1 << (switch % u64::BITS)
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TimeUnit {
@@ -38,7 +44,7 @@ pub enum TimeUnit {
 
 #[derive(Clone)]
 pub struct Options {
-    /// A bit for each of `SWITCHES`, by its number.
+    /// A bit for each of `SWITCHES`.
     pub(super) switches: u64,
     pub send_buffer: usize,
     pub receive_buffer: usize,
@@ -74,7 +80,7 @@ impl Default for Options {
 
 impl Options {
     pub fn inherit_credential_passing(&mut self, listener: &Self) {
-        self.switches |= listener.switches & (1 << SO_PASSCRED | 1 << SO_PASSSEC);
+        self.switches |= listener.switches & (bit(SO_PASSCRED) | bit(SO_PASSSEC) | bit(SO_PASSPIDFD));
     }
 
     pub fn resets_on_close(&self) -> bool {
@@ -82,7 +88,7 @@ impl Options {
     }
 
     pub fn is_on(&self, switch: u32) -> bool {
-        self.switches >> switch & 1 != 0
+        self.switches & bit(switch) != 0
     }
 }
 
@@ -90,6 +96,8 @@ pub enum OptionValue {
     /// These two are in the kernel's ids.
     Peer(abi::socket::PeerCredentials),
     Groups(Vec<Gid>),
+    /// A new pidfd.
+    Process(crate::caller::ProcessKey),
     /// Cut to the size of the guest's buffer.
     Bytes(Vec<u8>),
     /// The buffer is too small for an option that cannot be cut, and must have this size.
@@ -178,7 +186,7 @@ impl SocketFile {
             SO_DEBUG if number != 0 && !credentials.has(Caps::NET_ADMIN) => return err(EACCES),
             SO_REUSEPORT if number != 0 && common.family == AF_UNIX => return err(EOPNOTSUPP),
             _ if SWITCHES.contains(&name) => {
-                options.switches = options.switches & !(1 << name) | u64::from(number != 0) << name;
+                options.switches = options.switches & !bit(name) | if number != 0 { bit(name) } else { 0 };
             }
             SO_SNDBUF | SO_SNDBUFFORCE => {
                 options.send_buffer = buffer_size(task, number, name == SO_SNDBUFFORCE, MIN_SEND_BUFFER)?;

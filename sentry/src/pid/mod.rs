@@ -124,6 +124,10 @@ impl PidNamespace {
         self.numbers.read().last
     }
 
+    pub fn set_last_number(&self, number: Pid) {
+        self.numbers.write().last = number;
+    }
+
     /// Whether a nested namespace still has a number for this id.
     pub fn is_numbered(&self, id: Pid) -> bool {
         self.root().numbers.read().to_namespace_id.contains_key(&id)

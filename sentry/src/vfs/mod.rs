@@ -80,6 +80,8 @@ pub struct Vfs {
     pub watches: inotify::Watches,
     /// Held while one epoll instance is added to another, so that two additions cannot make a loop between them.
     pub epoll_nesting: Mutex<()>,
+    /// The capacity of the pipes that each user has made, in pages.
+    pub pipe_pages: crate::base::PerUser,
     /// Set by `new`, after the `Vfs` is allocated, since `Roots` refers back to it.
     roots: OnceLock<Roots>,
     drivers: OnceLock<Drivers>,

@@ -1,6 +1,6 @@
 """Files, descriptors, locks, watches and mounts. Every check writes after the snapshot too, which no other clone may see."""
 
-import errno, fcntl, struct
+import errno, fcntl, select, socket, struct
 from checks import *
 from pathlib import Path
 
@@ -48,6 +48,19 @@ def acls_and_flags():
     os.mkdir("marked/new")
     same(os.getxattr("marked/new", "system.posix_acl_access"), acl)
     same(fcntl.ioctl(os.open("marked/new", os.O_RDONLY), GETFLAGS, bytes(4)), NODUMP)
+
+
+@check_in_child
+def pidfds_and_mdwe():
+    ends, (wait, go) = socket.socketpair(), os.pipe()
+    thread = threading.Thread(target=os.read, args=(wait, 1))
+    thread.start(), ends[1].setsockopt(socket.SOL_SOCKET, 76, 1), ends[0].send(b"x"), c("prctl", 65, *map(long, [1, 0, 0, 0]))
+    of_thread = os.pidfd_open(thread.native_id, os.O_EXCL)
+    yield
+    pid_of = lambda fd: int(Path(f"/proc/self/fdinfo/{fd}").read_text().split("\nPid:")[1].split()[0])
+    pidfds = [of_thread, ends[0].getsockopt(socket.SOL_SOCKET, 77), *struct.unpack("i", ends[1].recvmsg(1, 64)[1][0][2])]
+    same([*map(pid_of, pidfds), c("prctl", 66, *map(long, [0] * 4))], [thread.native_id, os.getpid(), os.getpid(), 1])
+    os.write(go, b"x"), select.select([of_thread], [], [])
 
 
 @check

@@ -16,6 +16,8 @@ pub struct PipeRecord {
     data: ByteBuf,
     /// For each of its pages: how much of `data` it holds, how much a write may add, and whether it is a packet.
     buffers: Vec<(u16, u16, bool)>,
+    #[serde(default)]
+    user: Uid,
 }
 
 impl Save for Pipe {
@@ -26,23 +28,28 @@ impl Save for Pipe {
         let buffer = &self.state.lock().buffer;
         Ok(PipeRecord {
             size: (buffer.page_limit * PAGE) as u32,
+            user: self.user,
             data: buffer.bytes.to_vec().into(),
             buffers: buffer.pages.iter().map(|page| (page.unread, page.spare, page.is_packet)).collect(),
         })
     }
 
-    fn restore(PipeRecord { size, data, buffers }: Self::Record, loader: &mut Loader) -> Result<Arc<Self>> {
+    fn restore(
+        PipeRecord { size, data, buffers, user }: Self::Record,
+        loader: &mut Loader,
+    ) -> Result<Arc<Self>> {
         let is_valid = size as usize >= PAGE
             && buffers.iter().all(|it| it.0 > 0 && usize::from(it.0) + usize::from(it.1) <= PAGE)
             && buffers.iter().map(|it| usize::from(it.0)).sum::<usize>() == data.len();
         check(is_valid, "a pipe's buffers are not valid")?;
-        let pipe = Self::new(&loader.context.get::<Arc<Budget>>());
+        let pipe =
+            Arc::new(Self::of_user(loader.context.get::<&Vfs>(), &loader.context.get::<Arc<Budget>>(), user));
+        pipe.state.lock().set_page_limit(size as usize / PAGE);
         {
             let buffer = &mut pipe.state.lock().buffer;
             buffer.bytes.fill(&mut &data[..], usize::MAX).map_err(|_| out_of_memory())?;
             let page = |(unread, spare, is_packet)| Page { unread, spare, is_packet };
-            (buffer.pages, buffer.page_limit) =
-                (buffers.into_iter().map(page).collect(), size as usize / PAGE);
+            buffer.pages = buffers.into_iter().map(page).collect();
         }
         Ok(pipe)
     }

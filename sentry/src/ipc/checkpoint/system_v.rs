@@ -20,6 +20,8 @@ pub struct TableRecord<R> {
     /// What the next id is made from.
     next_index: u16,
     seq: u16,
+    #[serde(default)]
+    next_id: Option<i32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +44,7 @@ impl<T> Table<T> {
             entries: self.entries().map(entry).collect(),
             next_index: self.next_index as u16,
             seq: self.sequence,
+            next_id: self.wanted_id,
         }
     }
 }
@@ -53,6 +56,7 @@ impl<R> TableRecord<R> {
         restore: fn(R, &mut Loader) -> Result<T>,
     ) -> Result<Table<T>> {
         let mut table = Table { next_index: self.next_index.into(), sequence: self.seq, ..Table::default() };
+        table.wanted_id = self.next_id.filter(|id| *id >= 0);
         for EntryRecord { id, ipc_perm: Wire(permissions), ctime, object } in self.entries {
             let (object, _charge) = (restore(object, loader)?, charge(loader, COST)?);
             let entry = Entry { id, permissions, changed: ctime, object, _charge };

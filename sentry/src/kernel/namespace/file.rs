@@ -11,6 +11,10 @@ const GET_OWNER: u32 = 0xb701;
 const GET_PARENT: u32 = 0xb702;
 const GET_KIND: u32 = 0xb703;
 const GET_CREATOR: u32 = 0xb704;
+/// `NS_GET_PID_FROM_PIDNS`. Its counterpart for a thread group follows each of these two.
+const GET_PID_FROM: u32 = 0x8004_b706;
+const GET_PID_IN: u32 = 0x8004_b708;
+const GET_TGID_IN: u32 = 0x8004_b709;
 
 /// One type serves as the inode, the open file, and the file system of a bind mount of the namespace.
 #[derive(Clone)]
@@ -24,6 +28,15 @@ impl Namespace {
         let label = format!("{}:[{}]", self.kind().name(), self.number());
         let file = NamespaceFile { namespace: self, device: kernel.nsfs_device };
         VfsPath::detached(kernel.vfs, Arc::new(file), label.into())
+    }
+
+    pub fn open(self, task: &Task) -> SysResult<Fd> {
+        let ops = NamespaceFile { namespace: self.clone(), device: task.kernel.nsfs_device };
+        task.files().insert(
+            task,
+            File::new(self.location(task.kernel), OpenFlags::empty(), Box::new(ops)),
+            true,
+        )
     }
 }
 
@@ -85,15 +98,19 @@ impl FileOps for NamespaceFile {
     fn ioctl(&self, task: &dyn VfsCaller, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         let task = Task::of(task);
         match (request, &self.namespace) {
-            (GET_OWNER | GET_PARENT, _) => {
-                let found = self.relative(task, request)?;
-                let file = File::new(
-                    found.clone().location(task.kernel),
-                    OpenFlags::empty(),
-                    Box::new(Self { namespace: found, ..*self }),
-                );
-                Ok(task.files().insert(task, file, true)?.0 as u64)
+            (GET_OWNER | GET_PARENT, _) => Ok(self.relative(task, request)?.open(task)?.0 as u64),
+            (GET_PID_FROM..=GET_TGID_IN, Namespace::Pid(pids)) => {
+                let own = &task.process.pids;
+                let (from, to) = if request < GET_PID_IN { (pids, own) } else { (own, pids) };
+                let found = task.kernel.tasks.lock().task(from.resolve(argument.0 as Pid)?)?;
+                let id = if matches!(request, GET_PID_FROM | GET_PID_IN) {
+                    found.tid()
+                } else {
+                    found.process.pid
+                };
+                Some(to.show(id) as u64).filter(|number| *number != 0).or_errno(ESRCH)
             }
+            (GET_PID_FROM..=GET_TGID_IN, _) => err(EINVAL),
             (GET_KIND, namespace) => Ok(namespace.kind().flag().bits()),
             (GET_CREATOR, Namespace::User(user)) => {
                 task.write(argument.cast(), &task.uid_to_user(user.creator)).map(|()| 0)

@@ -100,6 +100,12 @@ impl Task {
         }
     }
 
+    /// For choosing the ids that a namespace gives out.
+    pub fn require_restorer_of(&self, namespace: &crate::auth::NsCommon) -> SysResult<()> {
+        self.require_over(namespace, Caps::CHECKPOINT_RESTORE)
+            .or_else(|_| self.require_over(namespace, Caps::SYS_ADMIN))
+    }
+
     pub fn uts(&self) -> Arc<UtsNamespace> {
         self.namespaces().uts.clone()
     }

@@ -33,8 +33,8 @@ pub enum Mode {
 }
 
 pub struct Filter {
-    program: Program,
-    is_logged: bool,
+    pub program: Program,
+    pub is_logged: bool,
     listener: Option<Arc<Listener>>,
     earlier: Option<Arc<Filter>>,
     _charge: Charge,

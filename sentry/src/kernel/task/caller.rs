@@ -34,6 +34,11 @@ impl Caller for Task {
         self.process.pid
     }
 
+    fn process_key(&self) -> crate::caller::ProcessKey {
+        let serial = self.process.serial.load(std::sync::atomic::Ordering::Relaxed);
+        crate::caller::ProcessKey { pid: self.process.pid, serial }
+    }
+
     fn pid_namespace(&self) -> &Arc<PidNamespace> {
         &self.process.pids
     }

@@ -78,6 +78,8 @@ impl Task {
             state.leader = Arc::downgrade(&task);
             state.threads = [(process.pid, task.clone())].into();
             task_set.tasks.insert(process.pid, task);
+            drop(state);
+            process.ended.notify_all();
         }
     }
 }

@@ -130,6 +130,9 @@ impl Task {
         self.set_namespaces(self.kernel.initial_namespaces.clone());
         self.set_task_state(TaskState::Exited);
         let status = self.leave_process();
+        if !self.is_leader() {
+            self.process.ended.notify_all();
+        }
         status.inspect(|_| ipc.remove_orphans(self.pid()));
         drop(ipc);
         if let Some(status) = status {

@@ -17,6 +17,8 @@ pub struct Process {
     /// The kernel's id for it. A guest sees `Task::pid_to_user` of that.
     pub pid: Pid,
     pub(super) pid_ref: PidRef,
+    /// See `ProcessKey`.
+    pub(super) serial: AtomicU64,
     pub pids: Arc<PidNamespace>,
     is_init: bool,
     pub relations: Mutex<Relations>,
@@ -25,7 +27,7 @@ pub struct Process {
     pub timers: ProcessTimers,
     /// Notified when a child has something to report, or the process itself if it has no parent.
     pub child_events: WaitQueue,
-    /// Notified when the process becomes a zombie, and when it is reaped.
+    /// Notified when the process becomes a zombie, when it is reaped, and when a thread other than its leader ends.
     pub ended: WaitQueue,
     /// Notified when a signal is queued for the process or one of its threads.
     pub signalled: WaitQueue,
@@ -167,6 +169,7 @@ impl Process {
             kernel,
             pid,
             pid_ref,
+            serial: 0.into(),
             is_init: pids.show(pid) == 1,
             pids,
             relations: relations.into(),

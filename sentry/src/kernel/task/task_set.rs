@@ -6,6 +6,7 @@ use crate::kernel::prelude::*;
 use crate::pid::{FIRST_REUSED_PID, PID_LIMIT, PidNamespace, PidRef};
 use platform::CpuTime;
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// `kernel.threads-max`. Zombies count too.
 pub const MAX_TASKS: usize = 32_000;
@@ -71,6 +72,19 @@ impl TaskSet {
         self.last_pid
     }
 
+    pub fn last_pid_in(&self, pids: &PidNamespace) -> Pid {
+        if pids.is_initial() { self.last_pid } else { pids.last_number() }
+    }
+
+    pub fn set_last_pid_in(&mut self, pids: &PidNamespace, pid: Pid) {
+        let pid = pid.min(PID_LIMIT - 1);
+        if pids.is_initial() {
+            (self.last_pid, self.has_wrapped) = (pid, true);
+        } else {
+            pids.set_last_number(pid);
+        }
+    }
+
     /// Fails unless there may be one more task.
     pub(super) fn make_room(&mut self, kernel: &Kernel) -> SysResult<()> {
         if self.tasks.len() >= MAX_TASKS || self.limit.is_some_and(|limit| self.tasks.len() as u64 >= limit) {
@@ -120,6 +134,7 @@ impl TaskSet {
                 parent.relations.lock().children.insert(process.pid, process.clone());
             }
             self.join_group(process, process.group());
+            process.serial.store(self.created + 1, Relaxed);
         }
         self.tasks.insert(task.tid(), task.clone());
         self.created += 1;

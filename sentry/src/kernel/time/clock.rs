@@ -43,6 +43,23 @@ impl Clock {
         if let Self::Host(id, _) = self { Self::Host(id, None) } else { self }
     }
 
+    /// A `clockid_t` by which `owner` can name it.
+    pub(super) fn id_for(&self, owner: &Process) -> i32 {
+        const OF_THREAD: i32 = 4;
+        let of_cpu = |id: Option<Pid>, user_only| {
+            !owner.pids.show(id.unwrap_or(0)) << 3 | if user_only { 1 } else { 2 }
+        };
+        match self {
+            Self::Host(id, _) => *id as i32,
+            Self::Process { process, user_only } => {
+                of_cpu(process.upgrade().map(|it| it.pid).filter(|pid| *pid != owner.pid), *user_only)
+            }
+            Self::Thread { task, user_only } => {
+                of_cpu(task.upgrade().map(|it| it.tid()), *user_only) | OF_THREAD
+            }
+        }
+    }
+
     pub fn from_id(task: &Task, id: i32) -> SysResult<Self> {
         Ok(Self::of_host(
             task.kernel,

@@ -4,6 +4,7 @@ use super::{Clock, IntervalTimer, Setting};
 use crate::base::Charge;
 use crate::kernel::prelude::*;
 use crate::kernel::task::Process;
+use crate::pid::PidNamespace;
 use abi::resource::{Resource, UNLIMITED};
 use abi::signal::{SigInfo, Signal};
 use std::collections::BTreeMap;
@@ -129,6 +130,28 @@ impl Process {
             };
         });
         Ok(PosixTimer { timer, notification, overruns: 0, _charge: charge })
+    }
+
+    /// /proc/PID/timers
+    pub fn describe_timers(&self, viewer: &PidNamespace) -> String {
+        let timers = self.timers.0.lock();
+        let describe = |(id, entry): (&i32, &PosixTimer)| {
+            let (how, signal, value, thread) = match &entry.notification {
+                Some(it) => {
+                    ("signal", it.signal.number(), it.value.unwrap_or(*id as u64), it.thread.as_ref())
+                }
+                None => ("none", 0, 0, None),
+            };
+            let (kind, target) = match thread {
+                Some(thread) => ("tid", thread.upgrade().map_or(0, |thread| thread.tid())),
+                None => ("pid", self.pid),
+            };
+            let (target, clock) = (viewer.show(target), entry.timer.clock.id_for(self));
+            format!(
+                "ID: {id}\nsignal: {signal}/{value:016x}\nnotify: {how}/{kind}.{target}\nClockID: {clock}\n"
+            )
+        };
+        timers.posix.iter().rev().map(describe).collect()
     }
 
     pub fn delete_timer(&self, id: i32) -> SysResult<()> {

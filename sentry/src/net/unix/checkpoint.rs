@@ -4,6 +4,7 @@ use super::inbox::Message;
 use super::names::{Key, MAX_NAME, Name};
 use super::outside::HostStream;
 use super::{Backlog, PeerCred, Phase, Rights, UnixSocket};
+use crate::caller::ProcessKey;
 use crate::checkpoint::*;
 use crate::fd::ByteQueue;
 use crate::net::checkpoint::{Held, SockRecord, hold};
@@ -27,6 +28,8 @@ pub struct SocketRecord {
     shutdown: u32,
     /// A process id and credentials.
     peercred: Option<(Pid, Ref)>,
+    #[serde(default)]
+    peer_serial: u64,
     messages: Vec<MessageRecord>,
 }
 
@@ -52,6 +55,8 @@ enum StateRecord {
 struct MessageRecord {
     sender: Ref,
     ucred: Wire<PeerCredentials>,
+    #[serde(default)]
+    serial: u64,
     /// What is unread.
     data: ByteBuf,
     /// How much has been read, and still counts against the sender's buffer.
@@ -77,6 +82,7 @@ impl Save for UnixSocket {
         let save_message = |message: &Message| MessageRecord {
             sender: saver.object(&message.sender),
             ucred: Wire(message.credentials),
+            serial: message.serial,
             data: rest.split_off(..message.unread).unwrap_or_default().to_vec().into(),
             consumed: (message.length - message.unread) as u32,
             rights: message.rights.iter().flat_map(|it| &it.files).map(|file| saver.object(file)).collect(),
@@ -105,12 +111,14 @@ impl Save for UnixSocket {
                 Phase::Closed => StateRecord::Closed,
             },
             shutdown: state.shut.bits(),
-            peercred: state.peer_cred.as_ref().map(|PeerCred(pid, who)| (*pid, saver.object(who))),
+            peercred: state.peer_cred.as_ref().map(|PeerCred(key, who)| (key.pid, saver.object(who))),
+            peer_serial: state.peer_cred.as_ref().map_or(0, |PeerCred(key, _)| key.serial),
         })
     }
 
     fn restore(record: Self::Record, loader: &mut Loader) -> Result<Arc<Self>> {
-        let SocketRecord { sock, name, is_bound, path, state, shutdown, peercred, messages } = record;
+        let SocketRecord { sock, name, is_bound, path, state, shutdown, peercred, peer_serial, messages } =
+            record;
         let socket = Self::with_common(sock.restore(&[AF_UNIX], loader)?);
         if let Some(name) = name {
             check(name.len() <= MAX_NAME, "a socket's name is too long")?;
@@ -119,8 +127,11 @@ impl Save for UnixSocket {
                 path => Name::Path(path.into()),
             });
         }
-        let peer_cred =
-            peercred.map(|(pid, who)| loader.object(who).map(|who| PeerCred(pid, who))).transpose()?;
+        let peer_cred = peercred
+            .map(|(pid, who)| {
+                loader.object(who).map(|who| PeerCred(ProcessKey { pid, serial: peer_serial }, who))
+            })
+            .transpose()?;
         {
             let mut state = socket.state.lock();
             (state.shut, state.peer_cred) = (Shutdown::from_bits_truncate(shutdown), peer_cred);
@@ -163,6 +174,7 @@ impl UnixSocket {
         inbox.append(Message {
             sender,
             credentials: record.ucred.0,
+            serial: record.serial,
             rights,
             arrival: record.timestamp,
             unread,

@@ -19,6 +19,8 @@ const MESSAGE_COST: usize = 2 * size_of::<Message>();
 pub struct Message {
     pub sender: Arc<UnixSocket>,
     pub credentials: PeerCredentials,
+    /// With the pid in `credentials`, it makes a `ProcessKey`.
+    pub serial: u64,
     pub rights: Option<Arc<Rights>>,
     pub arrival: Option<Duration>,
     pub unread: usize,
@@ -68,12 +70,14 @@ impl Inbox {
         arrival: Option<Duration>,
     ) -> SysResult<usize> {
         let length = self.append_bytes(data, limit)?;
+        let key = task.process_key();
         let credentials = ancillary.credentials.unwrap_or_else(|| {
             let own = task.credentials();
-            PeerCredentials { pid: task.pid(), uid: own.uid.real, gid: own.gid.real }
+            PeerCredentials { pid: key.pid, uid: own.uid.real, gid: own.gid.real }
         });
         let (sender, rights) = (sender.clone(), ancillary.rights.take());
-        self.append(Message { sender, credentials, rights, arrival, unread: length, length });
+        let serial = if credentials.pid == key.pid { key.serial } else { 0 };
+        self.append(Message { sender, credentials, serial, rights, arrival, unread: length, length });
         Ok(length)
     }
 

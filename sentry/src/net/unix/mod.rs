@@ -13,6 +13,7 @@ pub use rights::Rights;
 use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
 use crate::auth::Credentials;
 use crate::base::{ObjectId, Sink, WaitQueue, Watch, Watcher};
+use crate::caller::ProcessKey;
 use crate::checkpoint::{Ref, Saver};
 use crate::fd::report_count;
 use crate::net::{NetCaller, Stack};
@@ -20,7 +21,7 @@ use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use abi::raw::ioctl::{FIONREAD, TIOCOUTQ};
-use abi::raw::net::{SO_PASSCRED, SO_PEERCRED, SO_PEERGROUPS};
+use abi::raw::net::{SO_PASSCRED, SO_PASSPIDFD, SO_PEERCRED, SO_PEERGROUPS, SO_PEERPIDFD};
 use abi::socket::*;
 use hashbrown::HashMap;
 use inbox::{ConsumedMessages, Inbox};
@@ -85,11 +86,11 @@ struct Backlog {
 }
 
 #[derive(Clone)]
-struct PeerCred(Pid, Arc<Credentials>);
+struct PeerCred(ProcessKey, Arc<Credentials>);
 
 impl PeerCred {
     fn of(task: &dyn VfsCaller) -> Option<Self> {
-        Some(Self(task.pid(), task.credentials()))
+        Some(Self(task.process_key(), task.credentials()))
     }
 }
 
@@ -211,7 +212,8 @@ impl UnixSocket {
     }
 
     fn name_if_passing_credentials(&self, task: &dyn VfsCaller) -> SysResult<()> {
-        let needs_name = self.name.get().is_none() && self.common.options.lock().is_on(SO_PASSCRED);
+        let needs_name = self.name.get().is_none()
+            && [SO_PASSCRED, SO_PASSPIDFD].into_iter().any(|it| self.common.is_on(it));
         if needs_name { self.bind_name(task, None) } else { Ok(()) }
     }
 
@@ -474,11 +476,13 @@ impl Socket for UnixSocket {
         let peer_cred = state.peer_cred.clone();
         drop(state);
         match (level, name, peer_cred) {
-            (SOL_SOCKET, SO_PEERCRED, Some(PeerCred(pid, peer))) => Ok(OptionValue::Peer(PeerCredentials {
-                pid,
-                uid: peer.uid.effective,
-                gid: peer.gid.effective,
-            })),
+            (SOL_SOCKET, SO_PEERCRED, Some(PeerCred(ProcessKey { pid, .. }, peer))) => {
+                Ok(OptionValue::Peer(PeerCredentials {
+                    pid,
+                    uid: peer.uid.effective,
+                    gid: peer.gid.effective,
+                }))
+            }
             (SOL_SOCKET, SO_PEERCRED, None) => {
                 Ok(OptionValue::of(&PeerCredentials { pid: 0, uid: Uid::MAX, gid: Gid::MAX }))
             }
@@ -486,7 +490,8 @@ impl Socket for UnixSocket {
                 size if size > room => OptionValue::Needs(size),
                 _ => OptionValue::Groups(peer.groups.clone()),
             }),
-            (SOL_SOCKET, SO_PEERGROUPS, None) => err(ENODATA),
+            (SOL_SOCKET, SO_PEERPIDFD, Some(PeerCred(key, _))) => Ok(OptionValue::Process(key)),
+            (SOL_SOCKET, SO_PEERGROUPS | SO_PEERPIDFD, None) => err(ENODATA),
             (SOL_SOCKET, ..) => Err(unsupported("an option of Unix sockets", ENOPROTOOPT)),
             _ => err(EOPNOTSUPP),
         }

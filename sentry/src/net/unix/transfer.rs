@@ -4,12 +4,13 @@ use super::inbox::{ConsumedMessages, Message};
 use super::names::Name;
 use super::{MAX_QUEUED_DATAGRAMS, Phase, State, UnixSocket};
 use crate::base::Sink;
+use crate::caller::ProcessKey;
 use crate::net::control::Ancillary;
 use crate::net::{Outgoing, Received};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::poll::Events;
-use abi::raw::net::SO_PASSCRED;
+use abi::raw::net::{SO_PASSCRED, SO_PASSPIDFD};
 use abi::socket::{MessageFlags, Shutdown, SocketKind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, SystemTime};
@@ -137,6 +138,9 @@ impl UnixSocket {
         Ancillary {
             rights: message.rights.clone(),
             credentials: options.is_on(SO_PASSCRED).then_some(message.credentials),
+            sender: options
+                .is_on(SO_PASSPIDFD)
+                .then_some(ProcessKey { pid: message.credentials.pid, serial: message.serial }),
             time: timestamps.map(|unit| (message.arrival.unwrap_or_else(wall_clock), unit)),
             others: Vec::new(),
         }
@@ -160,9 +164,10 @@ impl UnixSocket {
             return if state.shut.contains(Shutdown::READ) { Ok(received) } else { err(EAGAIN) };
         };
         let mut ancillary = self.ancillary_of(first);
+        let names_writer = ancillary.credentials.is_some() || ancillary.sender.is_some();
         let (mut reach, mut last) = (0, first);
         for message in state.inbox.messages() {
-            if ancillary.credentials.is_some_and(|writer| writer != message.credentials) {
+            if names_writer && (first.credentials, first.serial) != (message.credentials, message.serial) {
                 break;
             }
             (reach, last) = (reach + message.unread, message);

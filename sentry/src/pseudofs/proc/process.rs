@@ -53,7 +53,8 @@ macro_rules! entries_with {
     ]};
 }
 
-pub const PROCESS: Item<ProcSubject> = Directory(entries_with!(("task", THREADS)));
+pub const PROCESS: Item<ProcSubject> =
+    Directory(entries_with!(("task", THREADS), ("timers", File(0o444, timers))));
 
 const THREADS: Item<ProcSubject> = Numbered(
     &[],
@@ -74,6 +75,10 @@ const THREADS: Item<ProcSubject> = Numbered(
         item: Directory(entries_with!(("children", File(0o444, children)))),
     },
 );
+
+fn timers(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    Ok(subject.inspect(reader)?.process.describe_timers(&subject.pids).into())
+}
 
 /// A zombie has no program and no directories.
 pub fn live_task(reader: &Task, subject: &ProcSubject) -> SysResult<Arc<Task>> {

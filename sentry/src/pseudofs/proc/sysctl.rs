@@ -7,6 +7,7 @@ use crate::ipc::queue_fs::{MAX_MESSAGES, MAX_SIZE};
 use crate::kernel::namespace::UtsName;
 use crate::kernel::prelude::*;
 use crate::kernel::{RELEASE, VERSION, task};
+use crate::pid::PID_LIMIT;
 use crate::pseudofs::synthetic::Item::{self, Directory, File, Setting};
 use crate::pseudofs::synthetic::line;
 use crate::tty::{self, Terminals};
@@ -46,6 +47,23 @@ macro_rules! max_namespaces {
             0o666,
             |reader, _| line(reader.credentials().namespace.ucounts.limit(NamespaceKind::$kind)),
             |writer, _, text| set_max_namespaces(writer, NamespaceKind::$kind, text),
+        )
+    };
+}
+
+/// The `wanted_id` of a table of System V objects, where -1 stands for none.
+macro_rules! next_id {
+    ($table:ident) => {
+        Setting(
+            0o666,
+            |reader, _| line(reader.ipc().$table.lock().wanted_id.unwrap_or(-1)),
+            |writer, _, text| {
+                let ipc = writer.ipc();
+                writer.require_restorer_of(&ipc.ns)?;
+                let id = numbers(text)?[0].try_into().or_errno(EINVAL)?;
+                ipc.$table.lock().wanted_id = Some(id);
+                Ok(())
+            },
         )
     };
 }
@@ -117,7 +135,7 @@ const FILES: Item<ProcSubject> = Directory(&[
     ("overflowuid", fixed!(NOBODY)),
     ("pipe-max-size", fixed!(fd::MAX_PIPE_SIZE)),
     ("pipe-user-pages-hard", fixed!(0)),
-    ("pipe-user-pages-soft", fixed!(0)),
+    ("pipe-user-pages-soft", fixed!(fd::USER_PIPE_PAGES)),
     ("protected_fifos", fixed!(0)),
     ("protected_hardlinks", fixed!(0)),
     ("protected_regular", fixed!(0)),
@@ -145,15 +163,29 @@ const KERNEL: Item<ProcSubject> = Directory(&[
             |writer, _, text| set_name(writer, |names| &mut names.host, text),
         ),
     ),
+    ("msg_next_id", next_id!(messages)),
     ("msgmax", ipc_limits!(msgmax in INT)),
     ("msgmnb", ipc_limits!(msgmnb in INT)),
     ("msgmni", ipc_limits!(msgmni in IPC_IDS)),
     ("ngroups_max", fixed!(abi::raw::general::NGROUPS_MAX)),
+    (
+        "ns_last_pid",
+        Setting(
+            0o666,
+            |reader, _| line(reader.kernel.tasks.lock().last_pid_in(&reader.process.pids)),
+            |writer, _, text| {
+                writer.require_restorer_of(&writer.process.pids.ns)?;
+                let pid = Some(numbers(text)?[0]).filter(|pid| *pid <= PID_LIMIT as u64).or_errno(EINVAL)?;
+                writer.kernel.tasks.lock().set_last_pid_in(&writer.process.pids, pid as Pid);
+                Ok(())
+            },
+        ),
+    ),
     ("osrelease", fixed!(RELEASE)),
     ("ostype", fixed!("Linux")),
     ("overflowgid", fixed!(NOBODY)),
     ("overflowuid", fixed!(NOBODY)),
-    ("pid_max", fixed!(crate::pid::PID_LIMIT)),
+    ("pid_max", fixed!(PID_LIMIT)),
     (
         "pty",
         Directory(&[
@@ -179,6 +211,8 @@ const KERNEL: Item<ProcSubject> = Directory(&[
     ),
     ("randomize_va_space", fixed!(2)),
     ("sem", ipc_limits!(semmsl in INT, semmns in INT, semopm in INT, semmni in IPC_IDS)),
+    ("sem_next_id", next_id!(semaphores)),
+    ("shm_next_id", next_id!(segments)),
     ("shm_rmid_forced", ipc_limits!(shm_rmid_forced in 0..=1)),
     ("shmall", ipc_limits!(shmall in 0..=u64::MAX)),
     ("shmmax", ipc_limits!(shmmax in 0..=u64::MAX)),

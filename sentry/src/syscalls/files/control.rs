@@ -7,6 +7,7 @@ use crate::kernel::prelude::*;
 use crate::vfs::{File, LockKind, OpenFacts};
 use abi::file::{FileKind, OpenFlags, Seals};
 use abi::raw::general::*;
+use abi::raw::ioctl::{FICLONE, FICLONERANGE, FS_IOC_FIEMAP};
 use abi::raw::ioctl::{FIGETBSZ, FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, FIOQSIZE};
 use abi::raw::ioctl::{FIOGETOWN, FIOSETOWN, SIOCGPGRP, SIOCSPGRP};
 use abi::raw::ioctl::{FS_IOC_FSGETXATTR, FS_IOC_FSSETXATTR, FS_IOC_GETFLAGS, FS_IOC_SETFLAGS};
@@ -81,6 +82,21 @@ fn set_flags(task: &Task, fd: Fd, file: &File, flags: OpenFlags) -> SysResult<()
     Ok(())
 }
 
+/// Gives the error of a file system that cannot share extents.
+fn refuse_clone(task: &Task, from: Fd, to: &File) -> SysResult<()> {
+    let from = task.files().get(from)?;
+    let [source, target] = [&*from, to].map(|file| file.location.inode());
+    match [source.kind(), target.kind()] {
+        _ if source.id().device != target.id().device => err(EXDEV),
+        kinds if kinds.contains(&FileKind::Directory) => err(EISDIR),
+        kinds if kinds != [FileKind::Regular; 2] => err(EINVAL),
+        _ if !from.flags().readable() || !to.flags().writable() || to.flags().contains(OpenFlags::APPEND) => {
+            err(EBADF)
+        }
+        _ => Err(unsupported("sharing extents between files", EOPNOTSUPP)),
+    }
+}
+
 pub async fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult<u64> {
     let files = task.files();
     let file = files.get(fd)?;
@@ -117,6 +133,11 @@ pub async fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> Sys
             let listener = file.downcast::<crate::kernel::seccomp::ListenerFile>().or_errno(ENOTTY)?;
             Box::pin(listener.receive(task, argument.cast())).await?
         }
+        (FICLONE, _) => refuse_clone(task, Fd(argument.0 as i32), &file)?,
+        (FICLONERANGE, _) => {
+            refuse_clone(task, Fd(task.read::<[i64; 4]>(argument.cast())?[0] as i32), &file)?
+        }
+        (FS_IOC_FIEMAP, _) => return Err(unsupported("extent maps", EOPNOTSUPP)),
         _ if file.facts().contains(OpenFacts::NO_IOCTL) => return err(EACCES),
         _ => return file.ops().ioctl(task, &file, request, argument),
     }

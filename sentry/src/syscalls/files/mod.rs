@@ -53,7 +53,7 @@ super::table::syscalls! {
     dup3(Descriptor, Descriptor, OPEN) => descriptors::dup3, Full;
     fcntl(Descriptor, Int, In(32)) => control::fcntl.await,
         Partial("There is no SIGURG, and the host's opens break no lease.");
-    ioctl(Descriptor, Hex, Hex) => control::ioctl.await, Partial("Files have no extent maps, and a host file's attribute flags cannot be changed.");
+    ioctl(Descriptor, Hex, Hex) => control::ioctl.await, Partial("Files have no extent maps and share no extents, and a host file's attribute flags cannot be changed.");
     flock(Descriptor, Int) => locks::flock.await, Full;
 
     read(Descriptor, OutBytes, Size) => io::read.await, Full;

@@ -3,6 +3,7 @@
 mod numa;
 
 use crate::kernel::prelude::*;
+use crate::kernel::task::PidFd;
 use crate::mm::{MapRequest, VmFlags, page_range};
 use abi::memory::{MapFlags, Protection, RemapFlags, is_page_aligned, page_down, page_up};
 use abi::raw::general as raw;
@@ -16,6 +17,7 @@ super::table::syscalls! {
     mseal(Pointer, Size, Hex) => mseal.await, Full;
     brk(Pointer) => brk.await, Full;
     madvise(Pointer, Size, Int) => madvise.await, Partial("No merging, poisoning or guard regions.");
+    process_madvise(Descriptor, Pointer, Size, Int, Hex) => process_madvise.await, Partial("No MADV_COLLAPSE.");
     msync(Pointer, Size, Hex) => msync, Full;
     mincore(Pointer, Size, Pointer) => mincore, Partial("Of a host file, only the pages that the process has touched count.");
     remap_file_pages(Pointer, Size, Hex, Size, Hex) => remap_file_pages.await, Full;
@@ -55,6 +57,8 @@ async fn mmap(
     let size = page_up(length).filter(|size| *size <= platform::GUEST_TOP).or_errno(ENOMEM)?;
     match flags.bits() & raw::MAP_TYPE {
         raw::MAP_SHARED | raw::MAP_PRIVATE => {}
+        raw::MAP_DROPPABLE if file.is_none() && !flags.intersects(MapFlags::LOCKED | MapFlags::GROWSDOWN) => {
+        }
         raw::MAP_SHARED_VALIDATE if file.is_some() => {
             _ = MapFlags::from_bits(flags.bits()).or_errno(EOPNOTSUPP)?
         }
@@ -127,6 +131,42 @@ async fn madvise(task: &Task, address: UserAddr, length: u64, advice: u32) -> Sy
         raw::MADV_POPULATE_WRITE => Box::pin(crate::mm::populate(task, range, Protection::WRITE)).await,
         _ => task.memory()?.advise(task, range, advice).await,
     }
+}
+
+async fn process_madvise(
+    task: &Task,
+    pidfd: Fd,
+    vectors: UserPtr<[u64; 2]>,
+    count: usize,
+    advice: u32,
+    flags: u32,
+) -> SysResult<u64> {
+    if flags != 0 || count > raw::UIO_MAXIOV as usize {
+        return err(EINVAL);
+    }
+    let (ranges, target) = (task.read_array(vectors, count)?, PidFd::resolve(task, pidfd)?.0.task()?);
+    let memory = target.memory()?;
+    if !task.may_inspect(&target, true) {
+        return err(EACCES);
+    }
+    if !matches!(advice, raw::MADV_COLD | raw::MADV_PAGEOUT | raw::MADV_WILLNEED) {
+        return err(EINVAL);
+    }
+    if memory.id != task.memory()?.id {
+        task.credentials().require(Caps::SYS_NICE)?;
+    }
+    let mut done = 0u64;
+    for [start, length] in ranges {
+        let advise = async {
+            memory.advise(task, page_range(UserAddr(start), length).or_errno(EINVAL)?, advice).await
+        };
+        match advise.await {
+            Ok(()) => done += length,
+            Err(error) if done == 0 => return Err(error),
+            Err(_) => break,
+        }
+    }
+    Ok(done)
 }
 
 fn msync(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {

@@ -15,7 +15,7 @@ const FIRST_ARGUMENTS_SIZE: usize = 64;
 
 async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
     let flags = CloneFlags::from_bits_retain(arguments.flags);
-    if flags.contains(CloneFlags::PIDFD) && flags.intersects(CloneFlags::THREAD | CloneFlags::DETACHED) {
+    if flags.contains(CloneFlags::PIDFD | CloneFlags::DETACHED) {
         return err(EINVAL);
     }
     let request = CloneRequest {
@@ -32,9 +32,10 @@ async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
     let new_task = task.clone_task(&request).await?;
     let tid = task.pid_to_user(new_task.task.tid());
     let mut result = Ok(tid);
+    let pidfd_flags = if flags.contains(CloneFlags::THREAD) { PidFd::THREAD } else { OpenFlags::empty() };
     if flags.contains(CloneFlags::PIDFD)
-        && let Err(error) = PidFd::open(task, new_task.task.process.clone(), OpenFlags::empty())
-            .and_then(|fd| task.write(pidfd_address, &fd))
+        && let Err(error) =
+            PidFd::of(&new_task.task).open(task, pidfd_flags).and_then(|fd| task.write(pidfd_address, &fd))
     {
         new_task.abandon();
         result = Err(error);
@@ -164,11 +165,11 @@ pub fn setns(task: &Task, fd: Fd, flags: u32) -> SysResult<()> {
         }
         ns_set.join(task, namespace.clone())?;
     } else {
-        let (process, _) = PidFd::resolve(task, fd).or_errno(EINVAL)?;
+        let (pidfd, _) = PidFd::resolve(task, fd).or_errno(EINVAL)?;
         if flags.is_empty() || !(CloneFlags::NAMESPACES - CloneFlags::NEWTIME).contains(flags) {
             return err(EINVAL);
         }
-        let target = process.leader().or_errno(ESRCH)?;
+        let target = pidfd.task()?;
         let namespaces = NamespaceKind::ALL.map(|kind| target.namespace(kind));
         // Asked afterwards, since a task that exits falls back to the first namespaces.
         target.memory()?;

@@ -5,6 +5,7 @@ mod exec;
 mod futex;
 mod ids;
 mod inspect;
+mod layout;
 mod membarrier;
 mod prctl;
 mod ptrace;
@@ -31,7 +32,7 @@ super::table::syscalls! {
     exit_group(Int) => thread::exit_group, Full;
     wait4(Int, Pointer, Flags(flag_names::<WaitFlags>), Pointer) => wait::wait4.await, Full;
     waitid(Int, Int, Pointer, Flags(flag_names::<WaitFlags>), Pointer) => wait::waitid.await, Full;
-    pidfd_open(Int, Hex) => wait::pidfd_open, Partial("No PIDFD_THREAD.");
+    pidfd_open(Int, Hex) => wait::pidfd_open, Full;
     pidfd_getfd(Descriptor, Int, Hex) => wait::pidfd_getfd, Full;
 
     getpid() => ids::getpid, Full;
@@ -48,7 +49,7 @@ super::table::syscalls! {
     get_robust_list(Int, Pointer, Pointer) => thread::get_robust_list, Full;
     arch_prctl(Hex, Pointer) => thread::arch_prctl, Partial("No AMX, shadow stacks or CPUID faulting.");
     personality(Hex) => thread::personality, Partial("Only ADDR_NO_RANDOMIZE and STICKY_TIMEOUTS have an effect.");
-    prctl(Int, Hex, Hex, Hex, Hex) => prctl::prctl, Partial("Nothing that tunes the host.");
+    prctl(Int, Hex, Hex, Hex, Hex) => prctl::prctl.await, Partial("Nothing that tunes the host, such as turning off the time-stamp counter. /proc/self/exe cannot be changed.");
     seccomp(Int, Hex, Pointer) => seccomp::seccomp, Full;
     ptrace(Int, Int, Hex, Hex) => ptrace::ptrace.await, Partial("No hardware breakpoints or watchpoints.");
     process_vm_readv(Int, InArray(16), Size, InArray(16), Size, Hex) => inspect::process_vm_readv, Full;

@@ -2,13 +2,21 @@
 
 use crate::auth::{Credentials, secure};
 use crate::kernel::prelude::*;
+use crate::mm::Mdwe;
 use abi::raw::prctl::*;
 use abi::signal::Signal;
 use std::sync::atomic::Ordering::Relaxed;
 
 const NAME_SIZE: usize = 16;
 
-pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fifth: u64) -> SysResult<u64> {
+pub async fn prctl(
+    task: &Task,
+    option: u32,
+    second: u64,
+    third: u64,
+    fourth: u64,
+    fifth: u64,
+) -> SysResult<u64> {
     let (process, address) = (&task.process, UserAddr(second));
     match option {
         PR_SET_PDEATHSIG => {
@@ -45,6 +53,18 @@ pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fif
         PR_SET_SECCOMP => super::seccomp::set_mode(task, second, UserAddr(third))?,
         PR_GET_TIMING => return Ok(PR_TIMING_STATISTICAL.into()),
         PR_SET_TIMING if second == PR_TIMING_STATISTICAL.into() => {}
+        PR_GET_TSC => task.write(address.cast(), &PR_TSC_ENABLE)?,
+        PR_SET_TSC if second == PR_TSC_ENABLE.into() => {}
+        PR_SET_MDWE if third | fourth | fifth == 0 => {
+            task.memory()?.set_mdwe(second.try_into().ok().and_then(Mdwe::from_bits).or_errno(EINVAL)?)?
+        }
+        PR_GET_MDWE if second | third | fourth | fifth == 0 => {
+            return Ok(task.memory()?.mdwe().bits().into());
+        }
+        PR_GET_AUXV if fourth | fifth == 0 => {
+            return super::layout::get_auxiliary_vector(task, address, third);
+        }
+        PR_SET_MM if fifth == 0 => Box::pin(super::layout::set(task, second as u32, third, fourth)).await?,
         _ => {
             let mut credentials = Credentials::clone(&task.credentials());
             let result = on_credentials(&mut credentials, option, [second, third, fourth, fifth])?;

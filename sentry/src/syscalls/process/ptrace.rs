@@ -3,6 +3,7 @@
 use crate::arch::user_regs::{GENERAL_SIZE, RegisterSet};
 use crate::kernel::prelude::*;
 use crate::kernel::ptrace::{Cause, Event, Options, ResumeMode, Stop};
+use crate::kernel::seccomp::{Filter, Mode};
 use crate::kernel::task::{TaskState, WorkFlags};
 use abi::raw::ptrace::*;
 use abi::signal::{SigInfo, Signal, SignalSet};
@@ -65,6 +66,19 @@ async fn on_stopped(
         }
         PTRACE_GETEVENTMSG => task.write(data.cast(), &stop.message),
         PTRACE_GET_SYSCALL_INFO => return syscall_info(task, tracee, &stop, address as usize, data),
+        PTRACE_SECCOMP_GET_FILTER => {
+            let filter = filter_of(task, tracee, address)?;
+            let program = filter.program.instructions();
+            return if data.is_null() { Ok(()) } else { task.write_bytes(data, program.as_bytes()) }
+                .map(|()| program.len());
+        }
+        PTRACE_SECCOMP_GET_METADATA if address < size_of::<u64>() as u64 => err(EINVAL),
+        PTRACE_SECCOMP_GET_METADATA => {
+            let index: u64 = task.read(data.cast())?;
+            let flags = if filter_of(task, tracee, index)?.is_logged { SECCOMP_FILTER_FLAG_LOG } else { 0 };
+            let (metadata, size) = ([index, flags.into()], address.min(16) as usize);
+            return task.write_bytes(data, &metadata.as_bytes()[..size]).map(|()| size);
+        }
 
         PTRACE_PEEKTEXT | PTRACE_PEEKDATA => task.write(data.cast(), &peek(tracee, address)?),
         PTRACE_POKETEXT | PTRACE_POKEDATA => poke(task, tracee, address, data.as_bytes()).await,
@@ -99,6 +113,15 @@ async fn on_stopped(
         _ => Err(unsupported("this ptrace request", EIO)),
     }?;
     Ok(0)
+}
+
+/// The oldest filter has the index 0.
+fn filter_of(task: &Task, tracee: &Task, index: u64) -> SysResult<Arc<Filter>> {
+    if !task.credentials().has(Caps::SYS_ADMIN) || !matches!(task.seccomp_mode(), Mode::Off) {
+        return err(EACCES);
+    }
+    let mode @ Mode::Filtered(_) = tracee.seccomp_mode() else { return err(EINVAL) };
+    Vec::from_iter(mode.filters()).into_iter().rev().nth(index as usize).cloned().or_errno(ENOENT)
 }
 
 fn transfer_base(task: &Task, tracee: &Task, code: u32, value: u64) -> SysResult<()> {

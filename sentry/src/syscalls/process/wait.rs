@@ -69,7 +69,7 @@ pub async fn waitid(
         (P_PGID, 0) => (Selector::Group(task.process.group().id), false),
         (P_PGID, 1..) => (Selector::Group(task.pid_from_user(id).or_errno(ECHILD)?), false),
         (P_PIDFD, 0..) => PidFd::resolve(task, Fd(id))
-            .map(|(process, non_blocking)| (Selector::Process(process.pid), non_blocking))?,
+            .map(|(pidfd, flags)| (Selector::Process(pidfd.id()), flags.contains(OpenFlags::NONBLOCK)))?,
         _ => return err(EINVAL),
     };
     let mut filled = [0; INFO_SIZE];
@@ -85,18 +85,27 @@ pub async fn waitid(
 }
 
 pub fn pidfd_open(task: &Task, pid: Pid, flags: OpenFlags) -> SysResult<Fd> {
-    if pid <= 0 || !OpenFlags::NONBLOCK.contains(flags) {
+    if pid <= 0 || !(OpenFlags::NONBLOCK | PidFd::THREAD).contains(flags) {
         return err(EINVAL);
     }
-    let process = task.find_or_self(pid)?.process.clone();
-    if task.pid_to_user(process.pid) == pid { PidFd::open(task, process, flags) } else { err(EINVAL) }
+    let target = task.find_or_self(pid)?;
+    if target.is_leader() || flags.contains(PidFd::THREAD) {
+        PidFd::of(&target).open(task, flags)
+    } else {
+        err(EINVAL)
+    }
 }
 
 pub fn pidfd_getfd(task: &Task, pidfd: Fd, theirs: Fd, flags: u32) -> SysResult<Fd> {
     if flags != 0 {
         return err(EINVAL);
     }
-    let target = PidFd::resolve(task, pidfd)?.0.threads().into_iter().next().or_errno(ESRCH)?;
+    let target = PidFd::resolve(task, pidfd)?.0.task()?;
+    let target = if target.is_leader() {
+        target.process.threads().into_iter().next().or_errno(ESRCH)?
+    } else {
+        target
+    };
     if !task.may_inspect(&target, false) {
         return err(EPERM);
     }

@@ -20,5 +20,5 @@ super::table::syscalls! {
     tgkill(Int, Int, SignalNumber) => send::tgkill, Full;
     rt_sigqueueinfo(Int, SignalNumber, In(128)) => send::rt_sigqueueinfo, Full;
     rt_tgsigqueueinfo(Int, Int, SignalNumber, In(128)) => send::rt_tgsigqueueinfo, Full;
-    pidfd_send_signal(Descriptor, SignalNumber, In(128), Hex) => send::pidfd_send_signal, Partial("No scope flags.");
+    pidfd_send_signal(Descriptor, SignalNumber, In(128), Hex) => send::pidfd_send_signal, Full;
 }

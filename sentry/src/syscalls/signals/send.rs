@@ -2,10 +2,15 @@
 
 use crate::kernel::prelude::*;
 use crate::kernel::task::{PidFd, Process};
+use abi::file::OpenFlags;
 use abi::signal::{SigInfo, Signal, code};
 
 /// The words of a guest's `siginfo_t` that Linux keeps.
 const KEPT_FIELDS: usize = 4;
+/// `PIDFD_SIGNAL_*`
+const TO_THREAD: u32 = 1;
+const TO_PROCESS: u32 = 2;
+const TO_GROUP: u32 = 4;
 
 /// A signal, or the 0 that only checks for a target.
 fn from_task(task: &Task, signal: i32, code: i32) -> SysResult<Option<SigInfo>> {
@@ -100,20 +105,42 @@ pub fn pidfd_send_signal(
     info: UserPtr<SigInfo>,
     flags: u32,
 ) -> SysResult<()> {
-    if flags != 0 {
+    if !matches!(flags, 0 | TO_THREAD | TO_PROCESS | TO_GROUP) {
         return err(EINVAL);
     }
-    let process = match PidFd::resolve(task, pidfd) {
-        Ok((process, _)) => process,
-        Err(_) => crate::pseudofs::proc::process_of(&*task.files().get(pidfd)?)?,
+    let (pidfd, open_flags) = match PidFd::resolve(task, pidfd) {
+        Ok(found) => found,
+        Err(_) => {
+            let process = crate::pseudofs::proc::process_of(&*task.files().get(pidfd)?)?;
+            (PidFd::of(&*process.leader().or_errno(ESRCH)?), OpenFlags::empty())
+        }
     };
-    if !process.pids.is_within(&task.process.pids) {
+    if !pidfd.process.pids.is_within(&task.process.pids) {
         return err(EINVAL);
     }
+    let is_to_thread = flags == TO_THREAD || flags == 0 && open_flags.contains(PidFd::THREAD);
     let info = match task.read_optional(info)? {
-        None => from_task(task, signal, code::USER),
+        None => from_task(task, signal, if is_to_thread { code::TKILL } else { code::USER }),
         Some(given) if given.number != signal => err(EINVAL),
-        Some(_) => supplied(task, signal, info, task.pid_to_user(process.pid)),
-    };
-    to_process(task, &process, info?)
+        Some(_) => {
+            supplied(task, signal, info, if flags == TO_GROUP { 0 } else { task.pid_to_user(pidfd.id()) })
+        }
+    }?;
+    if flags == TO_GROUP {
+        let task_set = task.kernel.tasks.lock();
+        // The group may outlive its leader, but a later task with that id leads another.
+        let is_reused = pidfd.task().is_err() && task_set.task(pidfd.id()).is_ok();
+        let members = task_set.group(pidfd.id()).ok().filter(|_| !is_reused).or_errno(ESRCH)?.members();
+        return members
+            .iter()
+            .map(|process| to_process(task, process, info))
+            .reduce(Result::or)
+            .unwrap_or(err(ESRCH));
+    }
+    let target = pidfd.task()?;
+    if !is_to_thread {
+        return to_process(task, &pidfd.process, info);
+    }
+    task.may_signal(&target, info.map(|info| info.signal()))?;
+    info.map_or(Ok(()), |info| target.try_send_signal(info))
 }

@@ -135,7 +135,7 @@ async fn receive_one(
     let (header, mut data) = read_header(task, pointer)?;
     let received = open.receive(task, &mut data, flags).await?;
     let room = if header.control.is_null() { 0 } else { header.control_length as usize };
-    let control = received.ancillary.deliver(task, room, flags);
+    let control = received.ancillary.deliver(task, room, flags, |key| super::setup::open_pidfd(task, key));
     let mut result_flags = received.flags | flags & MessageFlags::CMSG_CLOEXEC;
     result_flags.set(MessageFlags::CTRUNC, control.is_cut);
     task.write_bytes(header.control, &control.bytes)?;

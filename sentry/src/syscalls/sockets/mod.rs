@@ -21,9 +21,9 @@ super::table::syscalls! {
     getsockname(Descriptor, Pointer, In(4)) => setup::getsockname, Full;
     getpeername(Descriptor, Pointer, In(4)) => setup::getpeername, Full;
     getsockopt(Descriptor, Int, Int, Pointer, In(4)) => setup::getsockopt,
-        Partial("No filters, source-specific multicast, `SO_PEEK_OFF` or pidfd options.");
+        Partial("No filters, source-specific multicast or `SO_PEEK_OFF`.");
     setsockopt(Descriptor, Int, Int, InBytes, Int) => setup::setsockopt,
-        Partial("No filters, source-specific multicast, `SO_PEEK_OFF` or pidfd options.");
+        Partial("No filters, source-specific multicast or `SO_PEEK_OFF`.");
     sendto(Descriptor, InBytes, Size, Flags(flag_names::<MessageFlags>), InBytes, Int) => messages::sendto.await,
         Partial("No `MSG_OOB` but on TCP inside the sandbox. No `MSG_FASTOPEN`.");
     sendmsg(Descriptor, In(56), Flags(flag_names::<MessageFlags>)) => messages::sendmsg.await, Full;

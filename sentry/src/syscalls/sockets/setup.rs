@@ -110,6 +110,10 @@ pub fn getpeername(task: &Task, fd: Fd, address: UserAddr, length: UserPtr<i32>)
     report_address(task, &SocketFile::of(&file)?.socket.peer_address()?, address, length)
 }
 
+pub(super) fn open_pidfd(task: &Task, key: crate::caller::ProcessKey) -> SysResult<Fd> {
+    crate::kernel::task::PidFd::of_key(task.kernel, key)?.open(task, abi::file::OpenFlags::empty())
+}
+
 pub fn getsockopt(
     task: &Task,
     fd: Fd,
@@ -126,6 +130,14 @@ pub fn getsockopt(
         OptionValue::Peer(peer) => crate::net::control::credentials_to_user(task, peer).as_bytes().into(),
         OptionValue::Groups(groups) => {
             groups.iter().flat_map(|gid| task.gid_to_user(*gid).to_ne_bytes()).collect()
+        }
+        OptionValue::Process(key) => {
+            let fd = open_pidfd(task, key)?;
+            let size = room.min(size_of::<Fd>());
+            let told = task
+                .write_bytes(value, &fd.as_bytes()[..size])
+                .and_then(|()| task.write(length, &(size as i32)));
+            return told.inspect_err(|_| _ = task.files().close(fd));
         }
         OptionValue::Needs(size) => return task.write(length, &(size as i32)).and(err(ERANGE)),
     };

@@ -134,6 +134,8 @@ impl From<UsageRecord> for Usage {
 #[derive(Serialize, Deserialize)]
 pub struct ProcessRecord {
     pid: PidRecord,
+    #[serde(default)]
+    serial: u64,
     pid_namespace: Ref,
     group: Ref,
     parent: Option<Ref>,
@@ -186,6 +188,7 @@ impl Save for Process {
         let (relations, state) = (self.relations.lock().without_members(), self.state.lock());
         Ok(ProcessRecord {
             pid: PidRecord::new(self.pid, &self.pid_ref, saver),
+            serial: self.serial.load(Relaxed),
             pid_namespace: saver.object(&self.pids),
             group: saver.object(&relations.group),
             parent: relations.parent.as_ref().map(|parent| saver.object(parent)),
@@ -254,6 +257,7 @@ impl Save for Process {
             (state.exited_threads, state.reaped_children) =
                 (record.exited_threads.into(), record.reaped_children.into());
         }
+        process.serial.store(record.serial, Relaxed);
         process.has_left_terminal.store(record.has_left_terminal, Relaxed);
         process.coredump_filter.store(record.coredump_filter.unwrap_or(DumpFilter::DEFAULT), Relaxed);
         process.oom_score_adjustment.store(record.oom_score_adj.clamp(-1000, 1000), Relaxed);
@@ -274,18 +278,21 @@ impl Save for Process {
 #[derive(Serialize, Deserialize)]
 struct PidFdRecord {
     process: Ref,
+    /// The id and the start time of a thread that is not the leader.
+    #[serde(default)]
+    thread: Option<(Pid, std::time::Duration)>,
 }
 
 impl PidFd {
     pub const KIND: &str = "pidfd";
 
     pub(in crate::kernel::task) fn save_record(&self, saver: &mut Saver) -> Result<Ref> {
-        let process = saver.object(&self.0);
-        saver.record(Self::KIND, &PidFdRecord { process })
+        let process = saver.object(&self.process);
+        saver.record(Self::KIND, &PidFdRecord { process, thread: self.thread })
     }
 
     pub fn restore(number: Ref, loader: &mut Loader) -> Result<Self> {
-        let PidFdRecord { process } = loader.record(number, Self::KIND)?;
-        loader.object(process).map(Self)
+        let PidFdRecord { process, thread } = loader.record(number, Self::KIND)?;
+        Ok(Self { process: loader.object(process)?, thread })
     }
 }
