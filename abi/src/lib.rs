@@ -13,6 +13,7 @@ pub mod errno;
 mod types;
 
 pub mod acl;
+pub mod bpf;
 pub mod capability;
 pub mod landlock;
 pub mod memory;

@@ -5,6 +5,7 @@
 mod harness;
 
 mod agents;
+mod docker;
 mod snapshots;
 
 use harness::Scene;

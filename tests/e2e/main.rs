@@ -14,6 +14,7 @@ mod boundary;
 mod broken_sentry;
 mod bundles;
 mod capabilities;
+mod cgroups;
 mod conformance;
 mod containers;
 mod cp;

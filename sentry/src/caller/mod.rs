@@ -69,7 +69,7 @@ pub trait Caller: Any + Send + Sync {
     /// Whether a wait must end so that a signal can be dealt with.
     fn is_interrupted(&self) -> bool;
 
-    /// Whether a wait must end because the sandbox is being frozen.
+    /// Whether a wait must end because the sandbox or the task's cgroup is being frozen.
     fn must_unwind(&self) -> bool;
 
     fn restart_block(&self) -> &RestartBlock;

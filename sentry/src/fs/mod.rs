@@ -3,7 +3,8 @@
 pub mod dev;
 pub mod erofs;
 pub mod host;
+pub mod overlay;
 pub mod tmpfs;
 
 /// The file system types that a guest can mount.
-pub const KINDS: [&str; 5] = ["sysfs", "tmpfs", "proc", "devpts", "mqueue"];
+pub const KINDS: [&str; 7] = ["sysfs", "tmpfs", "proc", "devpts", "mqueue", "cgroup2", "overlay"];

@@ -1,5 +1,6 @@
 //! Saving and restoring the kernel's tasks: the part that drives their stubs, and the clocks that go on.
 
+use super::cgroup::{Program, ProgramFile};
 use super::namespace::NamespaceFile;
 use super::seccomp::{Listener, ListenerFile};
 use super::signal::SignalFd;
@@ -176,6 +177,7 @@ impl Restorer for KernelRestorer {
             Listener::KIND => Box::new(ListenerFile::restore(number, loader)?),
             TimerFd::KIND => Box::new(TimerFd::restore(number, loader)?),
             PidFd::KIND => Box::new(PidFd::restore(number, loader)?),
+            Program::KIND => Box::new(ProgramFile(loader.object(number)?)),
             NamespaceFile::KIND => Box::new(NamespaceFile::clone(&*loader.object(number)?)),
             _ => return Ok(None),
         }))

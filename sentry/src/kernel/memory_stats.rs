@@ -123,6 +123,14 @@ impl Task {
         entries
     }
 
+    /// The bytes of its private memory, where a page that forks share is divided among them.
+    pub(super) fn proportional_private_memory(&self) -> u64 {
+        let share = |(_, [rss, pss, .., anonymous, _, _]): SmapsEntry| {
+            anonymous.saturating_mul(pss).checked_div(rss).unwrap_or(0) << 10
+        };
+        self.smaps().into_iter().filter(|(range, _)| range.start < platform::GUEST_TOP).map(share).sum()
+    }
+
     pub fn resident(&self) -> Resident {
         self.kernel.measure_threads([self]).pop().unwrap_or_default()
     }
@@ -171,8 +179,14 @@ impl Kernel {
 
     /// The bytes of all guests' private memory. Pages that a fork still shares count in both processes.
     fn anonymous_memory(&self) -> u64 {
+        let tasks = Vec::from_iter(self.tasks.lock().tasks().cloned());
+        self.private_memory(&tasks)
+    }
+
+    /// Like `anonymous_memory`, for the address spaces of some tasks.
+    pub(super) fn private_memory(&self, tasks: &[Arc<Task>]) -> u64 {
         let stub_of = |task: &Arc<Task>| task.with_space(|thread, memory| (memory.id, thread.host_pid()));
-        let spaces: HashMap<_, _> = self.tasks.lock().tasks().filter_map(stub_of).collect();
+        let spaces: HashMap<_, _> = tasks.iter().filter_map(stub_of).collect();
         let residents = self.memory_stats.measure(&spaces.into_values().collect::<Vec<_>>());
         residents.iter().map(|resident| resident.total.saturating_sub(resident.shared)).sum()
     }

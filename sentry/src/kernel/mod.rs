@@ -1,6 +1,7 @@
-//! Tasks, and the subsystems that are tightly coupled to them: signals, ptrace, seccomp, futexes, timers, core dumps
-//! and membership of namespaces. As in Linux's kernel/, these use each other.
+//! Tasks, and the subsystems that are tightly coupled to them: signals, ptrace, seccomp, futexes, timers, core dumps,
+//! cgroups and membership of namespaces. As in Linux's kernel/, these use each other.
 
+pub mod cgroup;
 mod checkpoint;
 pub mod core_dump;
 mod freezer;
@@ -59,6 +60,7 @@ pub struct Kernel {
     pub before_thaw: Mutex<Vec<crate::checkpoint::BeforeThaw>>,
     pub tasks: Mutex<task::TaskSet>,
     pub freezer: freezer::Freezer,
+    pub cgroups: cgroup::Hierarchy,
     load: Mutex<task::Load>,
     memory_stats: memory_stats::MemoryStats,
     pub futexes: futex::Futexes,
@@ -79,6 +81,7 @@ impl Kernel {
         let (user_namespace, budget) = (UserNamespace::initial(), Budget::new(config.memory_bytes / 2));
         let vfs = Vfs::new(&user_namespace);
         let sockets = crate::net::Stack::new(&budget, namespace::find_network);
+        let cgroups = cgroup::Hierarchy::default();
         let kernel = Box::leak(Box::new(Self {
             platform,
             clock_offsets: Default::default(),
@@ -87,7 +90,7 @@ impl Kernel {
             aio_events: Budget::new(crate::fd::aio::MAX_EVENTS),
             posix_timers: Budget::new(0),
             queued_signals: Default::default(),
-            initial_namespaces: NsProxy::initial(&config.hostname, &user_namespace, sockets),
+            initial_namespaces: NsProxy::initial(&config.hostname, &user_namespace, sockets, &cgroups.root),
             initial_user_namespace: user_namespace,
             nsfs_device: vfs.new_device_id(),
             boot_id: OnceLock::new(),
@@ -95,6 +98,7 @@ impl Kernel {
             before_thaw: Mutex::default(),
             tasks: Mutex::default(),
             freezer: Default::default(),
+            cgroups,
             load: task::Load::since(Instant::now().0).into(),
             memory_stats: Default::default(),
             futexes: Default::default(),

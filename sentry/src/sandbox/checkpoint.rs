@@ -8,6 +8,7 @@ use crate::config::{DiskFiles, ImageFiles, KernelConfig, ResourceLimits, Streams
 use crate::fs::host::HostFilesRecord;
 use crate::fs::tmpfs::MemoryFilesRecord;
 use crate::kernel::ClocksRecord;
+use crate::kernel::cgroup::{Hierarchy, HierarchyRecord};
 use crate::kernel::prelude::*;
 use crate::kernel::task::{TaskSet, TaskSetRecord};
 use crate::snapshot::SnapshotFiles;
@@ -36,6 +37,8 @@ struct KernelRecord {
     first_process: Option<Ref>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     held: Vec<HeldRecord>,
+    #[serde(default)]
+    cgroups: Option<HierarchyRecord>,
 }
 
 /// What a sandbox is restored from, and what takes the place of the outside that it had.
@@ -96,6 +99,7 @@ impl Sandbox {
             terminals: kernel.vfs.char_driver::<Terminals>().save(saver),
             first_process: first.map(|child| child.save(saver)).transpose()?,
             held: self.held.save(saver),
+            cgroups: Some(kernel.cgroups.save(saver)),
         };
         saver.finish(KIND, &record)
     }
@@ -159,6 +163,7 @@ impl Sandbox {
         let first = first.transpose()?.filter(|_| has_streams);
         loader.object::<crate::kernel::namespace::NsProxy>(record.nsproxy)?;
         record.held.into_iter().try_for_each(|held| self.held.restore(held, loader))?;
+        record.cgroups.map(|cgroups| Hierarchy::restore(cgroups, loader)).transpose()?;
         loader.finish()?;
         mounts::mount_new(&task, loader.context.state()).map_err(Error).map(|()| first)
     }

@@ -3,7 +3,8 @@
 use super::{File, FileOps, Vfs, VfsCaller, VfsPath};
 use crate::base::BoxFuture;
 use crate::prelude::*;
-use abi::file::{DeviceId, OpenFlags};
+use abi::bpf::{DEVCG_ACC_READ, DEVCG_ACC_WRITE};
+use abi::file::{DeviceId, FileKind, OpenFlags};
 use std::any::Any;
 
 pub struct Drivers {
@@ -59,14 +60,19 @@ impl Vfs {
             .expect("drivers are registered at boot")
     }
 
-    pub(super) fn open_char_device(
+    /// There are no drivers of block devices.
+    pub(super) fn open_device(
         &self,
         task: &dyn VfsCaller,
         location: &VfsPath,
         flags: OpenFlags,
     ) -> SysResult<Box<dyn FileOps>> {
         let device = location.inode().attributes()?.rdev;
-        let mut drivers = self.drivers().char_devices.iter();
+        let access =
+            (DEVCG_ACC_READ * u32::from(flags.readable())) | (DEVCG_ACC_WRITE * u32::from(flags.writable()));
+        task.check_device(location.kind(), device, access)?;
+        let mut drivers =
+            self.drivers().char_devices.iter().filter(|_| location.kind() == FileKind::CharDevice);
         drivers.find_map(|driver| driver.open(task, location, device, flags).transpose()).or_errno(ENXIO)?
     }
 

@@ -33,6 +33,16 @@ pub trait FileSystem: Any + Send + Sync {
         false
     }
 
+    /// Whether it cannot be mounted for writing.
+    fn is_always_read_only(&self) -> bool {
+        false
+    }
+
+    /// Whether its files live on when its last mount goes, as those of a kernel's one tree do.
+    fn outlives_mounts(&self) -> bool {
+        false
+    }
+
     /// Called before an inode's `own_file_system` is bind-mounted.
     fn check_bindable(&self) -> SysResult<()> {
         Ok(())

@@ -76,7 +76,7 @@ impl Mount {
         owner: Arc<UserNamespace>,
     ) -> Arc<Self> {
         let root = Dentry::unlisted(None, b"", fs.root());
-        let read_only = AtomicBool::new(flags.contains(MountFlags::RDONLY));
+        let read_only = AtomicBool::new(flags.contains(MountFlags::RDONLY) || fs.is_always_read_only());
         let super_block =
             SuperBlock { fs, source: source.into(), owner, read_only, writers: 0.into(), mounts: 0.into() };
         Self::build(vfs, Arc::new(super_block), root, flags, charge)
@@ -147,6 +147,9 @@ impl Mount {
     pub fn set_fs_read_only(&self, read_only: bool) -> SysResult<()> {
         if read_only && self.super_block.writers.load(Relaxed) > 0 {
             return err(EBUSY);
+        }
+        if !read_only && self.fs().is_always_read_only() {
+            return err(EROFS);
         }
         self.super_block.read_only.store(read_only, Relaxed);
         Ok(())

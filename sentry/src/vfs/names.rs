@@ -119,6 +119,7 @@ fn create_with(
         && (kind, device) != (FileKind::CharDevice, DeviceId::default())
     {
         task.credentials().require(Caps::MKNOD)?;
+        task.check_device(kind, device, abi::bpf::DEVCG_ACC_MKNOD)?;
     }
     let inode = make(permissions)?;
     task.vfs().watches.entry_changed(&**parent.inode(), name, InotifyMask::CREATE, &*inode, 0);

@@ -183,6 +183,18 @@ impl MountNamespace {
         Ok(mount)
     }
 
+    /// The same place on a mount of its own, which is never attached and receives no mounts. As for a bind mount, it is
+    /// `EINVAL` if that would uncover what a pinned mount hides.
+    pub fn clone_private(&self, task: &dyn VfsCaller, source: &VfsPath) -> SysResult<VfsPath> {
+        let _guard = self.lock_for(&[source])?;
+        if !is_bindable(&source.mount) {
+            return err(EINVAL);
+        }
+        let mount = copy_tree(task, source, |_| false)?.swap_remove(0).1;
+        mount.leave_group();
+        Ok(mount.root())
+    }
+
     /// mount_setattr(2): changes the flags of every mount, or of none.
     pub fn change_flags(
         &self,
@@ -215,14 +227,12 @@ impl MountNamespace {
             return err(EPERM);
         }
         let read_only = flags.contains(MountFlags::RDONLY);
-        let writers = if whole { &mount.super_block.writers } else { &mount.writers };
-        if read_only && writers.load(Relaxed) > 0 {
+        if whole {
+            mount.set_fs_read_only(read_only)?;
+        } else if read_only && mount.writers.load(Relaxed) > 0 {
             return err(EBUSY);
         }
         mount.set_flags(flags | mount.flags() & MountFlags::UNBINDABLE);
-        if whole {
-            mount.super_block.read_only.store(read_only, Relaxed);
-        }
         self.base.announce_change();
         Ok(())
     }
@@ -298,7 +308,7 @@ impl MountNamespace {
             if !mount.is_pinned() {
                 mount.detach();
             }
-            if mount.super_block.mounts.load(SeqCst) == 1 {
+            if mount.super_block.mounts.load(SeqCst) == 1 && !mount.fs().outlives_mounts() {
                 task.vfs().watches.unmounted(mount.root.inode.id().device);
             }
         }

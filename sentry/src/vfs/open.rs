@@ -62,7 +62,7 @@ pub async fn open_restricted(
         FileKind::Regular => location.inode().clone().open(task, flags - OpenFlags::TRUNC)?,
         FileKind::Directory => Box::new(OpenDirectory::default()),
         FileKind::Fifo => vfs.drivers().fifos.open(task, &location, flags).await?,
-        FileKind::CharDevice => vfs.open_char_device(task, &location, flags)?,
+        FileKind::CharDevice | FileKind::BlockDevice => vfs.open_device(task, &location, flags)?,
         _ => return err(ENXIO),
     };
     let file = File::opened(vfs, location, flags - TRANSIENT, ops, guard.filter(|_| writes));

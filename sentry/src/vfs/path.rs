@@ -96,6 +96,11 @@ impl VfsPath {
         (names, true)
     }
 
+    /// Its inode, then its directory's, and so on up to the root of the file system.
+    pub fn inodes_upward(&self) -> impl Iterator<Item = Arc<dyn Inode>> + use<> {
+        self.dentry.ancestry().map(|dentry| dentry.inode.clone())
+    }
+
     pub fn is_beneath(&self, root: &Self) -> bool {
         self.climb(root).1
     }

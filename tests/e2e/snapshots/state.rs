@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 fn copy_checks(scene: &Scene) {
-    for name in ["checks.py", "files.py", "memory.py", "streams.py", "tasks.py"] {
+    for name in ["checks.py", "containers.py", "files.py", "memory.py", "streams.py", "tasks.py"] {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/guests/saved").join(name);
         scene.write(name, std::fs::read(path).unwrap());
     }
@@ -24,6 +24,10 @@ fn finish(mut guest: Running) -> String {
 
 /// The checks must pass in the sandbox that was saved, in its clone, and in a clone of that on the other back end.
 fn check(scene: &Scene, program: &str) {
+    check_with(scene, &[], program)
+}
+
+fn check_with(scene: &Scene, flags: &[&str], program: &str) {
     copy_checks(scene);
     let other = if scene.platform == "ptrace" { "seccomp" } else { "ptrace" };
     let start = |name, platform, arguments: &[&str]| {
@@ -31,7 +35,7 @@ fn check(scene: &Scene, program: &str) {
         command.args(["--platform", platform, "--root", "../state", "do", "--name", name]);
         Running::start(command.args(["--no-workspace", "--ro", ".:/in"]).args(arguments))
     };
-    let mut base = start("base", scene.platform, &["python3", &format!("/in/{program}")]);
+    let mut base = start("base", scene.platform, &[flags, &["python3", &format!("/in/{program}")]].concat());
     assert_eq!(base.line(), "ready");
     scene.run(&["snapshot", "save", "base", "first"]).output();
     let clone = start("clone", scene.platform, &["--from", "first"]);
@@ -45,6 +49,7 @@ fn check(scene: &Scene, program: &str) {
 test!(memory, |scene| check(scene, "memory.py"));
 test!(tasks, |scene| check(scene, "tasks.py"));
 test!(files, |scene| check(scene, "files.py"));
+seccomp_test!(overlays_and_cgroups, |scene| check_with(scene, &["--user", "0"], "containers.py"));
 test!(streams, |scene| check(scene, "streams.py"));
 
 #[test]
@@ -53,7 +58,7 @@ fn the_checks_pass_on_linux() {
     Scene::as_root("none", |scene| {
         copy_checks(scene);
         std::fs::write("/proc/sys/net/ipv4/ping_group_range", "0 0").unwrap();
-        for program in ["memory.py", "tasks.py", "files.py", "streams.py"] {
+        for program in ["memory.py", "tasks.py", "files.py", "streams.py", "containers.py"] {
             let outcome = scene.host_shell(&format!("echo go | python3 {program} 2>&1 >result; cat result"));
             assert_eq!(outcome.output(), "ready\nas it was");
         }

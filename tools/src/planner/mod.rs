@@ -266,7 +266,8 @@ fn process_defaults(user: User, has_image: bool) -> ProcessConfig {
             ambient: none,
         },
         // An image's programs are written for Docker, where sudo works and the umask is 022.
-        no_new_privileges: !has_image,
+        // Root has nothing to gain, and the containers that it starts may need sudo too.
+        no_new_privileges: !has_image && user.uid != 0,
         umask: if has_image { 0o022 } else { umask.as_raw_mode() },
         limits: Vec::new(),
         program: None,

@@ -51,6 +51,9 @@ pub fn plan(
     } else {
         mounts.extend(["/tmp", "/var/tmp"].map(|path| tmpfs(path.as_ref(), 0o1777, 0, 0)));
         mounts.push(tmpfs("/run".as_ref(), 0o755, 0, 0));
+        if policy.rootfs.is_none() {
+            mounts.push(mount("/var/run", MountSource::Symlink("../run".into())));
+        }
     }
     mounts.extend(
         user.databases.iter().map(|(path, contents)| mount(path, MountSource::Text(contents.clone()))),

@@ -127,7 +127,7 @@ impl Sandbox {
             plan.kernel.memory_bytes = bytes;
         }
         if plan.limits != Limits::default() || plan.has_default_limits {
-            show_limits(&mut plan.kernel.mounts);
+            show_limits(&mut plan.kernel.mounts, !plan.has_default_limits);
         }
         let caller_limits = rlimits::raise();
         plan.kernel.limits = caller_limits.for_guests();
@@ -495,11 +495,11 @@ impl Sandbox {
 }
 
 /// Mounts /sys/fs/cgroup, where language runtimes look for their limits, unless /sys is missing or something is mounted
-/// there.
-fn show_limits(mounts: &mut Vec<MountConfig>) {
+/// there. It is `read_only` in an OCI container, as engines mount it.
+fn show_limits(mounts: &mut Vec<MountConfig>, read_only: bool) {
     let above =
         mounts.iter().rfind(|mount| std::path::Path::new(GUEST_CGROUP).starts_with(plan::target_of(mount)));
     if above.is_some_and(|mount| matches!(mount.source, MountSource::Sys)) {
-        mounts.push(MountConfig { read_only: true, ..plan::mount(GUEST_CGROUP, MountSource::Cgroup) });
+        mounts.push(MountConfig { read_only, ..plan::mount(GUEST_CGROUP, MountSource::Cgroup) });
     }
 }

@@ -1,8 +1,9 @@
 //! The records of a task's set of namespaces, of UTS and cgroup namespaces, and of namespace files.
 
 use super::{Namespace, NamespaceFile, NsProxy, UtsName, UtsNamespace};
-use crate::auth::{NamespaceKind, NsRecord, SimpleNamespace};
+use crate::auth::{NamespaceKind, NsRecord};
 use crate::checkpoint::*;
+use crate::kernel::cgroup::{Cgroup, CgroupNamespace};
 use crate::kernel::prelude::*;
 
 /// As Linux's `__NEW_UTS_LEN`.
@@ -76,20 +77,25 @@ impl Save for UtsNamespace {
 #[derive(Serialize, Deserialize)]
 pub struct CgroupNamespaceRecord {
     ns: NsRecord,
+    /// `None` for the root group.
+    #[serde(default)]
+    root: Option<Ref>,
 }
 
-impl Save for SimpleNamespace<()> {
+impl Save for CgroupNamespace {
     const KIND: &'static str = "cgroup_namespace";
     type Record = CgroupNamespaceRecord;
 
     fn save(self: &Arc<Self>, saver: &mut Saver) -> Result<Self::Record> {
-        Ok(CgroupNamespaceRecord { ns: NsRecord::new(&self.ns, saver) })
+        let root = (!self.is_root()).then(|| saver.object::<Cgroup>(self));
+        Ok(CgroupNamespaceRecord { ns: NsRecord::new(&self.ns, saver), root })
     }
 
-    fn restore(CgroupNamespaceRecord { ns }: Self::Record, loader: &mut Loader) -> Result<Arc<Self>> {
+    fn restore(CgroupNamespaceRecord { ns, root }: Self::Record, loader: &mut Loader) -> Result<Arc<Self>> {
+        let root = loader.optional(root)?.unwrap_or_else(|| Kernel::of(loader).cgroups.root.clone());
         match ns.is_initial(NamespaceKind::Cgroup) {
             true => Ok(Kernel::of(loader).initial_namespaces.cgroup.clone()),
-            false => Ok(Self::new(ns.restore(loader)?, ())),
+            false => Ok(Self::new(ns.restore(loader)?, root)),
         }
     }
 }

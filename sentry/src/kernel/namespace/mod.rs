@@ -9,6 +9,7 @@ pub use ns_set::NsSet;
 
 use crate::auth::{NamespaceKind, NsCommon, SimpleNamespace, UserNamespace};
 use crate::ipc::IpcNamespace;
+use crate::kernel::cgroup::{Cgroup, CgroupNamespace};
 use crate::kernel::prelude::*;
 use crate::net::{NamespaceName, NetNamespace, Stack};
 use crate::pid::PidNamespace;
@@ -29,19 +30,23 @@ pub struct NsProxy {
     pub uts: Arc<UtsNamespace>,
     pub ipc: Arc<IpcNamespace>,
     pub network: Arc<NetNamespace>,
-    /// Every process is in the one root cgroup, so there is nothing in it.
-    cgroup: Arc<SimpleNamespace<()>>,
+    pub cgroup: Arc<CgroupNamespace>,
     pub pids_for_children: Arc<PidNamespace>,
 }
 
 impl NsProxy {
-    pub fn initial(hostname: &str, owner: &Arc<UserNamespace>, stack: &'static Stack) -> Arc<Self> {
+    pub fn initial(
+        hostname: &str,
+        owner: &Arc<UserNamespace>,
+        stack: &'static Stack,
+        cgroup: &Arc<Cgroup>,
+    ) -> Arc<Self> {
         let names = UtsName { host: hostname.into(), domain: "(none)".into() };
         Arc::new(Self {
             uts: SimpleNamespace::new(NsCommon::initial(NamespaceKind::Uts, owner), names.into()),
             ipc: SimpleNamespace::new(NsCommon::initial(NamespaceKind::Ipc, owner), Default::default()),
             network: NetNamespace::initial(stack, owner),
-            cgroup: SimpleNamespace::new(NsCommon::initial(NamespaceKind::Cgroup, owner), ()),
+            cgroup: SimpleNamespace::new(NsCommon::initial(NamespaceKind::Cgroup, owner), cgroup.clone()),
             pids_for_children: PidNamespace::initial(owner),
         })
     }
@@ -55,7 +60,7 @@ pub enum Namespace {
     Uts(Arc<UtsNamespace>),
     Ipc(Arc<IpcNamespace>),
     Pid(Arc<PidNamespace>),
-    Cgroup(Arc<SimpleNamespace<()>>),
+    Cgroup(Arc<CgroupNamespace>),
     Network(Arc<NetNamespace>),
 }
 

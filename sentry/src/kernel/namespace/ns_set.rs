@@ -2,6 +2,7 @@
 
 use super::{Namespace, NsCommon, NsProxy, SimpleNamespace, UserNamespace};
 use crate::auth::{Credentials, NamespaceKind};
+use crate::kernel::cgroup::Cgroup;
 use crate::kernel::prelude::*;
 use crate::vfs::FsContext;
 use abi::process::CloneFlags;
@@ -17,8 +18,9 @@ impl NsSet {
         Self { credentials: task.credentials(), fs: task.fs(), namespaces: task.namespaces() }
     }
 
-    /// Makes the namespaces that `flags` ask for. A new user namespace owns the others.
-    pub fn create(&mut self, task: &Task, flags: CloneFlags) -> SysResult<()> {
+    /// Makes the namespaces that `flags` ask for. A new user namespace owns the others. `cgroup` is where the task is to
+    /// be, if not where it is.
+    pub fn create(&mut self, task: &Task, flags: CloneFlags, cgroup: Option<&Arc<Cgroup>>) -> SysResult<()> {
         if flags.contains(CloneFlags::NEWTIME) {
             return Err(unsupported("time namespaces", EINVAL));
         }
@@ -51,7 +53,10 @@ impl NsSet {
             new.pids_for_children = task.process.pids.child(ns(NamespaceKind::Pid)?)?;
         }
         if flags.contains(CloneFlags::NEWCGROUP) {
-            new.cgroup = SimpleNamespace::new(ns(NamespaceKind::Cgroup)?, ());
+            new.cgroup = SimpleNamespace::new(
+                ns(NamespaceKind::Cgroup)?,
+                cgroup.cloned().unwrap_or_else(|| task.process.cgroup()),
+            );
         }
         if flags.contains(CloneFlags::NEWNET) {
             new.network = crate::net::NetNamespace::fresh(task.kernel.sockets, ns(NamespaceKind::Network)?);

@@ -12,6 +12,7 @@ use crate::mm::{MemoryManager, Texts};
 use crate::net::NetNamespace;
 use crate::pid::PidNamespace;
 use crate::vfs::{FdTable, FsContext, InodeId, Vfs};
+use abi::file::{DeviceId, FileKind};
 use abi::resource::{Resource, Rlimit};
 use abi::signal::{SigInfo, Signal, code};
 use platform::{Platform, Thread};
@@ -107,7 +108,8 @@ impl Caller for Task {
     }
 
     fn must_unwind(&self) -> bool {
-        self.kernel.freezer.is_unwinding() && !self.is_exiting()
+        (self.kernel.freezer.is_unwinding() || self.work_flags().contains(super::WorkFlags::FROZEN))
+            && !self.is_exiting()
     }
 
     fn restart_block(&self) -> &RestartBlock {
@@ -138,6 +140,10 @@ impl VfsCaller for Task {
 
     fn all_fd_tables(&self) -> Vec<Arc<FdTable>> {
         self.kernel.tasks.lock().tasks().map(|task| task.files()).collect()
+    }
+
+    fn check_device(&self, kind: FileKind, device: DeviceId, access: u32) -> SysResult<()> {
+        self.process.cgroup().check_device(kind, device, access)
     }
 
     fn remap_copied_up_file(&self, id: InodeId) {

@@ -1,7 +1,8 @@
 //! Creating threads and processes, for clone(2) and fork(2).
 
-use super::{AddressSpace, Limits, Process, Resources};
+use super::{AddressSpace, Limits, Process, Resources, TaskSet};
 use crate::base::Notify;
+use crate::kernel::cgroup::Cgroup;
 use crate::kernel::namespace::NsSet;
 use crate::kernel::prelude::*;
 use crate::pid::{PidNamespace, PidRef};
@@ -18,6 +19,8 @@ pub struct CloneRequest {
     pub stack: u64,
     pub tls: u64,
     pub child_tid: UserPtr<Pid>,
+    /// That of `CLONE_INTO_CGROUP`.
+    pub cgroup: Option<Arc<Cgroup>>,
 }
 
 /// A task that exists but has yet to run.
@@ -48,6 +51,19 @@ impl VforkWait {
 }
 
 impl CloneRequest {
+    /// The child's cgroup, if that has room for it.
+    fn choose_cgroup(&self, task: &Task, task_set: &TaskSet) -> SysResult<Arc<Cgroup>> {
+        let own = task.process.cgroup();
+        if let Some(chosen) = &self.cgroup {
+            chosen.check_destination()?;
+            if self.flags.contains(CloneFlags::THREAD) && chosen.id != own.id {
+                return err(EOPNOTSUPP);
+            }
+        }
+        let cgroup = self.cgroup.clone().unwrap_or(own);
+        cgroup.make_room(task.kernel, task_set).map(|()| cgroup)
+    }
+
     fn check(&self, task: &Task) -> SysResult<()> {
         let has = |flags| self.flags.contains(flags);
         let inconsistent = has(CloneFlags::THREAD) && !has(CloneFlags::SIGHAND)
@@ -107,12 +123,16 @@ impl Task {
         request.check(self)?;
         let has = |flags| request.flags.contains(flags);
         let mut ns_set = NsSet::of(self);
-        ns_set.create(self, request.flags)?;
+        ns_set.create(self, request.flags, request.cgroup.as_ref())?;
         let NsSet { credentials, fs, namespaces } = ns_set;
         let pids = namespaces.pids_for_children.clone();
         let (memory, thread) = (self.memory()?, self.thread()?);
         // Checked first, so that a fork bomb at its limit does not make the host create processes.
-        self.kernel.tasks.lock().make_room(self.kernel)?;
+        {
+            let mut task_set = self.kernel.tasks.lock();
+            request.choose_cgroup(self, &task_set)?;
+            task_set.make_room(self.kernel)?;
+        }
         let fp_state = thread.fp_state().await?;
         let note_refusal = |error: &Errno| {
             if *error == EAGAIN {
@@ -136,6 +156,7 @@ impl Task {
         if self.is_exiting() || !has(CloneFlags::THREAD) && self.may_have_group_signal() {
             return err(ERESTARTNOINTR);
         }
+        let cgroup = request.choose_cgroup(self, &task_set)?;
         let id = task_set.allocate_pid(self.kernel, &pids)?;
         let process = if has(CloneFlags::THREAD) {
             self.process.clone()
@@ -144,7 +165,14 @@ impl Task {
         };
         let task = Arc::new(Self::new(self.kernel, process, id, resources));
         self.pass_on(&task, request);
+        if !cgroup.is_root() {
+            if task.is_leader() {
+                *task.process.membership.lock() = cgroup.clone().into();
+            }
+            cgroup.update_hold(&task);
+        }
         task_set.add(&task)?;
+        request.cgroup.iter().for_each(|cgroup| cgroup.note_arrival(self.kernel, &task_set));
         if self.is_traced() {
             let event = crate::kernel::ptrace::Event::of_clone(request.flags, request.exit_signal);
             task_set.inherit_tracer(self, &task, request.flags, event);

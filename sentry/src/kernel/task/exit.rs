@@ -153,6 +153,10 @@ impl Task {
         let mut task_set = self.kernel.tasks.lock();
         task_set.departed = (task_set.departed.0 + self.cpu_time(), task_set.departed.1 + self.sleeps());
         task_set.detach_all(self);
+        if self.work_flags().contains(super::WorkFlags::FROZEN) {
+            // Its cgroup may have been waiting for it alone.
+            process.cgroup().report_status(self.kernel, &task_set);
+        }
         let status = process.state.lock().exit.unwrap_or(self.own_status());
         if !self.is_leader() && !self.leave_exit_to_tracer(status) {
             task_set.release_thread(self);
@@ -210,6 +214,7 @@ impl Task {
 
         let mut task_set = self.kernel.tasks.lock();
         process.state.lock().is_zombie = true;
+        process.leave_cgroup(&task_set);
         task_set.reparent_children(process);
         let group = process.group();
         if process.parent().is_some_and(|parent| group.is_tended_by(&parent)) {

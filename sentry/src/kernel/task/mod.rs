@@ -23,7 +23,8 @@ mod thread;
 mod usage;
 
 pub use checkpoint::{
-    ParkedTasks, RestoreTerminal, RestoredTask, RestoredTasks, SavedThread, StatusRecord, TaskSetRecord,
+    CpuRecord, ParkedTasks, RestoreTerminal, RestoredTask, RestoredTasks, SavedThread, StatusRecord,
+    TaskSetRecord,
 };
 pub use children::{Report, Selector, reap_child};
 pub use clone::{CloneRequest, NewTask, VforkWait};

@@ -2,6 +2,7 @@
 
 use super::{Limits, ProcessGroup, Session, Usage};
 use crate::base::WaitQueue;
+use crate::kernel::cgroup::Membership;
 use crate::kernel::prelude::*;
 use crate::kernel::signal::{Actions, Pending};
 use crate::kernel::time::ProcessTimers;
@@ -24,6 +25,7 @@ pub struct Process {
     pub relations: Mutex<Relations>,
     pub state: Mutex<ProcessState>,
     pub limits: RwLock<Limits>,
+    pub(in crate::kernel) membership: Mutex<Membership>,
     pub timers: ProcessTimers,
     /// Notified when a child has something to report, or the process itself if it has no parent.
     pub child_events: WaitQueue,
@@ -175,6 +177,7 @@ impl Process {
             relations: relations.into(),
             state: ProcessState::new(Actions::new(kernel.new_id())).into(),
             limits: limits.into(),
+            membership: Mutex::new(kernel.cgroups.root.clone().into()),
             timers: ProcessTimers::default(),
             child_events: WaitQueue::default(),
             ended: WaitQueue::default(),

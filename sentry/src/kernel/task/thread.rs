@@ -40,6 +40,8 @@ pub struct Task {
     pub joined_stop: AtomicU64,
     /// The task is to exit instead of returning to the guest.
     pub(super) exiting: AtomicBool,
+    /// The task waits for its cgroup to let it go on.
+    pub(in crate::kernel) is_held: AtomicBool,
     pub(super) task_state: AtomicU8,
     pub(super) sleeps: AtomicU64,
     pub personality: AtomicU64,
@@ -106,6 +108,10 @@ bitflags::bitflags! {
         const TRAPS = Self::INTERRUPTED.bits() | Self::CONTINUED.bits();
         const TASK_WORK = 1 << 4;
         const SYSCALL_WORK = 1 << 5;
+        /// These two are by the task's cgroup.
+        const THROTTLED = 1 << 6;
+        const FROZEN = 1 << 7;
+        const HELD = Self::THROTTLED.bits() | Self::FROZEN.bits();
     }
 }
 
@@ -164,6 +170,7 @@ impl Task {
             tracing: Mutex::default(),
             joined_stop: 0.into(),
             exiting: false.into(),
+            is_held: false.into(),
             task_state: (TaskState::Running as u8).into(),
             sleeps: 0.into(),
             personality: 0.into(),

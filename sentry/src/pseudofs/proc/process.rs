@@ -17,7 +17,7 @@ const MAX_NAME: usize = 15;
 macro_rules! entries_with {
     ($($more:expr),*) => {&[
         ("auxv", File(0o400, memory::auxiliary_vector)),
-        ("cgroup", File(0o444, |_, _| line("0::/"))),
+        ("cgroup", File(0o444, |reader, subject| Ok(crate::pseudofs::cgroup::describe(reader, &*subject.task()?)))),
         ("cmdline", File(0o444, memory::command_line)),
         ("comm", Setting(0o644, name, set_name)),
         ("coredump_filter", Setting(0o644, dump_filter, set_dump_filter)),

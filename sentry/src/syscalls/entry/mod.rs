@@ -9,7 +9,7 @@ mod syscall;
 use super::fastpath::Readahead;
 use crate::kernel::prelude::*;
 use crate::kernel::signal;
-use crate::kernel::task::{NewTask, RunState, SyscallWork, Unwound};
+use crate::kernel::task::{NewTask, RunState, SyscallWork, Unwound, WorkFlags};
 use abi::process::WaitStatus;
 use abi::signal::Signal;
 use platform::runtime::{Instant, Timer};
@@ -58,12 +58,15 @@ async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
     let (mut readahead, mut nudges) = (Readahead::default(), 0);
     loop {
         let is_unwound = match state {
-            RunState::Guest => task.kernel.freezer.is_active() && !task.is_exiting(),
+            RunState::Guest => {
+                (task.kernel.freezer.is_active() || task.work_flags().intersects(WorkFlags::HELD))
+                    && !task.is_exiting()
+            }
             RunState::Syscall(_) => task.must_unwind(),
             RunState::Signals(_) | RunState::Exit => false,
             _ => Box::pin(wait(task, &state)).await.is_err(),
         };
-        if is_unwound && nudges < MAX_NUDGES && matches!(state, RunState::Guest) && is_in_host_vdso(task) {
+        if is_unwound && nudges < MAX_NUDGES && matches!(state, RunState::Guest) && needs_nudge(task) {
             nudges += 1;
             state = Box::pin(nudge(task, &mut readahead)).await;
             continue;
@@ -84,8 +87,10 @@ async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
     }
 }
 
-fn is_in_host_vdso(task: &Task) -> bool {
-    platform::is_in_host_vdso(task.context.lock().instruction_pointer())
+/// A task that is only throttled is not about to be saved.
+fn needs_nudge(task: &Task) -> bool {
+    (task.kernel.freezer.is_active() || task.work_flags().contains(WorkFlags::FROZEN))
+        && platform::is_in_host_vdso(task.context.lock().instruction_pointer())
 }
 
 /// Runs guest code for a moment. It gets a thread out of the host's vDSO, which another host kernel does not have.
@@ -131,7 +136,7 @@ async fn after_wait(task: &Task, state: RunState) -> RunState {
     }
 }
 
-/// Leaves nothing of the task's state with its stub, and waits for the thaw.
+/// Leaves nothing of the task's state with its stub, and waits for the thaw of the sandbox or of its cgroup.
 async fn park(task: &Arc<Task>, state: RunState) -> RunState {
     if let RunState::Guest = state {
         finish_injected_calls(task).await;
@@ -141,7 +146,17 @@ async fn park(task: &Arc<Task>, state: RunState) -> RunState {
         thread.flush();
         thread.expect_long_wait();
     });
-    let state = task.kernel.freezer.park(task, state).await;
+    let freezer = &task.kernel.freezer;
+    let (is_sandbox_frozen, holds) = match state {
+        RunState::Guest => (freezer.is_active(), WorkFlags::HELD),
+        _ => (freezer.is_unwinding(), WorkFlags::FROZEN),
+    };
+    let state = if is_sandbox_frozen {
+        freezer.park(task, state).await
+    } else {
+        task.wait_while_held(holds).await;
+        state
+    };
     task.run_task_work().await;
     match state {
         RunState::Guest => RunState::Signals(None),

@@ -1,6 +1,7 @@
 //! mount(2), umount2(2) and pivot_root(2).
 
 use super::{locate, locate_at};
+use crate::fs::overlay::{self, Overlay};
 use crate::fs::tmpfs::Tmpfs;
 use crate::kernel::prelude::*;
 use crate::vfs::{FileSystem, Lookup, Mount, Permissions, Propagation, VfsPath, landlock};
@@ -148,13 +149,27 @@ pub(super) fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysRe
             task.require_over(&task.ipc().ns, Caps::SYS_ADMIN)?;
             Ok(task.ipc().queue_fs(task))
         }
+        b"overlay" => {
+            let options = overlay::Options::parse(str::from_utf8(options).or_errno(EINVAL)?)?;
+            Ok(Overlay::mount(task, Task::for_kernel(task.kernel), options)?)
+        }
+        b"cgroup2" => {
+            task.require_over(&task.namespaces().cgroup.ns, Caps::SYS_ADMIN)?;
+            check_options(task, "cgroup2", str::from_utf8(options).or_errno(EINVAL)?)?;
+            Ok(crate::pseudofs::cgroup::new(task))
+        }
         b"devpts" => Ok(tty::new_devpts(task.vfs().new_device_id())),
         _ => Err(unsupported("mounting this type of file system", ENODEV)),
     }
 }
 
 pub(super) fn check_options(task: &Task, kind: &str, options: &str) -> SysResult<()> {
-    if kind == "tmpfs" { parse_tmpfs_options(task, options).map(drop) } else { Ok(()) }
+    match kind {
+        "tmpfs" => parse_tmpfs_options(task, options).map(drop),
+        "overlay" => overlay::Options::parse(options).map(drop),
+        "cgroup2" if !options.is_empty() => Err(unsupported("options of cgroup2", EINVAL)),
+        _ => Ok(()),
+    }
 }
 
 /// The permissions of the root, and the size.

@@ -24,6 +24,9 @@ async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
         stack: arguments.stack.wrapping_add(arguments.stack_size),
         tls: arguments.tls,
         child_tid: UserAddr(arguments.child_tid).cast(),
+        cgroup: (flags.contains(CloneFlags::INTO_CGROUP))
+            .then(|| crate::pseudofs::cgroup::group_to_start_in(task, Fd(arguments.cgroup as i32)))
+            .transpose()?,
     };
     let pidfd_address = UserAddr(arguments.pidfd).cast();
     if flags.contains(CloneFlags::PIDFD) {
@@ -118,6 +121,8 @@ pub async fn clone3(task: &Task, address: UserAddr, size: usize) -> SysResult<Pi
     if flags.contains(CloneFlags::DETACHED)
         || arguments.exit_signal > EXIT_SIGNAL_MASK
         || arguments.exit_signal != 0 && flags.intersects(CloneFlags::THREAD | CloneFlags::PARENT)
+        || flags.contains(CloneFlags::INTO_CGROUP)
+            && (arguments.cgroup > i32::MAX as u64 || size < size_of::<CloneArguments>())
         || (arguments.stack == 0) != (arguments.stack_size == 0)
         || (arguments.set_tid == 0) != (arguments.set_tid_size == 0)
     {
@@ -127,8 +132,8 @@ pub async fn clone3(task: &Task, address: UserAddr, size: usize) -> SysResult<Pi
         let require = |capability| task.require_over(&task.namespaces().pids_for_children.ns, capability);
         require(Caps::SYS_ADMIN).or(require(Caps::CHECKPOINT_RESTORE))?;
     }
-    if arguments.set_tid != 0 || flags.contains(CloneFlags::INTO_CGROUP) {
-        return Err(unsupported("clone3 with chosen ids or a cgroup", EINVAL));
+    if arguments.set_tid != 0 {
+        return Err(unsupported("clone3 with chosen ids", EINVAL));
     }
     start_child(task, arguments).await
 }
@@ -145,7 +150,7 @@ pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
     if flags.intersects(CloneFlags::FS | CloneFlags::NEWUSER) {
         ns_set.fs = ns_set.fs.fork();
     }
-    ns_set.create(task, flags)?;
+    ns_set.create(task, flags, None)?;
     ns_set.apply(task);
     if flags.contains(CloneFlags::FILES) {
         task.unshare_files()?;

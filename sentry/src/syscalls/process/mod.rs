@@ -23,7 +23,7 @@ super::table::syscalls! {
     fork() => clone::fork.await, Full;
     vfork() => clone::vfork.await, Full;
     clone(Flags(flag_names::<CloneFlags>), Pointer, Pointer, Pointer, Pointer) => clone::clone.await, Full;
-    clone3(InArray(1), Size) => clone::clone3.await, Partial("No time namespaces, chosen ids or cgroups.");
+    clone3(InArray(1), Size) => clone::clone3.await, Partial("No time namespaces or chosen ids.");
     unshare(Flags(flag_names::<CloneFlags>)) => clone::unshare, Partial(NO_TIME);
     setns(Descriptor, Flags(flag_names::<CloneFlags>)) => clone::setns, Partial(NO_TIME);
     execve(Text, TextList, Pointer) => exec::execve.await, Partial("No 32-bit programs.");

@@ -1,5 +1,6 @@
 //! Syscalls on system information, resource limits and scheduling.
 
+mod bpf;
 mod machine;
 mod privileged;
 mod resources;
@@ -17,6 +18,7 @@ super::table::syscalls! {
     getrandom(OutBytes, Size, Hex) => machine::getrandom, Full;
     getcpu(Pointer, Pointer) => machine::getcpu, Full;
     syslog(Int, Pointer, Int) => privileged::syslog.await, Partial("The log is always empty.");
+    bpf(Int, Pointer, Int) => bpf::bpf, Partial("Only the device filters of cgroups, without maps, calls, loops or a stack.");
     iopl(Int) => privileged::iopl, Refused(BEYOND);
     ioperm(Hex, Size, Int) => privileged::ioperm, Refused(BEYOND);
     acct() => privileged::forbidden, Refused(BEYOND);

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 /// In nanoseconds.
 #[derive(Serialize, Deserialize)]
-struct CpuRecord {
+pub struct CpuRecord {
     user: u64,
     system: u64,
 }

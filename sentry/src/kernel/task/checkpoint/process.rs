@@ -2,6 +2,7 @@
 
 use super::{CpuRecord, MAX_COUNT};
 use crate::checkpoint::*;
+use crate::kernel::cgroup::MembershipRecord;
 use crate::kernel::core_dump::DumpFilter;
 use crate::kernel::prelude::*;
 use crate::kernel::signal::{Pending, restore_signal};
@@ -170,6 +171,8 @@ pub struct ProcessRecord {
     /// Calls and bytes.
     reads: (u64, u64),
     writes: (u64, u64),
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    cgroup: Option<MembershipRecord>,
 }
 
 impl Save for Process {
@@ -220,6 +223,7 @@ impl Save for Process {
             reaped_children: state.reaped_children.into(),
             reads,
             writes,
+            cgroup: MembershipRecord::new(self, saver),
         })
     }
 
@@ -265,6 +269,7 @@ impl Save for Process {
             counters.calls.store(calls, Relaxed);
             counters.bytes.store(bytes, Relaxed);
         }
+        record.cgroup.map(|cgroup| cgroup.restore(&process, loader)).transpose()?;
         let (owner, timers) = (process.clone(), record.timers);
         loader.later(move |loader| owner.restore_timers(timers, loader));
         Ok(process)
