@@ -103,7 +103,7 @@ pub fn filter(code: &[u8]) -> bool {
     let rows = code.chunks(size_of::<Instruction>()).flat_map(|row| Instruction::read_from_bytes(row).ok());
     let Ok(program) = Program::new(&rows.collect::<Vec<_>>()) else { return false };
     for word in [0, 1, 32, u32::MAX] {
-        program.run(&[word; 16]);
+        program.run(&[word; 16], &mut false);
     }
     true
 }

@@ -40,7 +40,14 @@ impl Save for Filter {
         let charge = Kernel::of(loader).budget.charge((size_of::<Self>() + program.size()) as u64);
         let (earlier, _charge) = (loader.optional(record.earlier)?, charge.ok_or_else(out_of_memory)?);
         let listener = loader.optional(record.listener)?;
-        Ok(Arc::new(Self { program, is_logged: record.is_logged, listener, earlier, _charge }))
+        Ok(Arc::new(Self {
+            program,
+            is_logged: record.is_logged,
+            listener,
+            earlier,
+            always_allowed: Default::default(),
+            _charge,
+        }))
     }
 
     fn parent(record: &Self::Record) -> Option<Ref> {

@@ -17,6 +17,7 @@ use abi::process::WaitStatus;
 use abi::raw::ptrace::*;
 use abi::signal::{SigInfo, Signal};
 use abi::sysno;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// The limit on the instructions of all a task's filters. As in Linux, each filter counts four extra.
 const MAX_TOTAL_INSTRUCTIONS: usize = 32_768;
@@ -37,6 +38,8 @@ pub struct Filter {
     pub is_logged: bool,
     listener: Option<Arc<Listener>>,
     earlier: Option<Arc<Filter>>,
+    /// A bit for each syscall that this filter and the earlier ones have been found to allow whatever its arguments.
+    always_allowed: [AtomicU64; sysno::LIMIT.div_ceil(64)],
     _charge: Charge,
 }
 
@@ -148,7 +151,14 @@ impl Task {
         }
         let earlier = old.filters().next().cloned();
         let Attachment { is_logged, listener, .. } = how;
-        let new = Mode::Filtered(Arc::new(Filter { program, is_logged, listener, earlier, _charge: charge }));
+        let new = Mode::Filtered(Arc::new(Filter {
+            program,
+            is_logged,
+            listener,
+            earlier,
+            always_allowed: Default::default(),
+            _charge: charge,
+        }));
         for thread in threads {
             if self.credentials().no_new_privileges {
                 thread.forbid_new_privileges();
@@ -167,16 +177,25 @@ impl Task {
                 matches!(number as u32, sysno::read | sysno::write | sysno::exit | sysno::rt_sigreturn);
             return if is_allowed { Verdict::Allow } else { self.end_thread_by(Signal::KILL, number) };
         }
+        let known =
+            mode.filters().next().and_then(|newest| newest.always_allowed.get(number as u32 as usize / 64));
+        let (bit, mut is_particular) = (1 << (number % 64), false);
+        if known.is_some_and(|bits| bits.load(Relaxed) & bit != 0) {
+            return Verdict::Allow;
+        }
         let call = u64::from(number as u32) | u64::from(crate::arch::AUDIT_ARCH) << 32;
         let [a, b, c, d, e, f] = context.syscall_arguments();
         let described = [call, context.instruction_pointer(), a, b, c, d, e, f];
         let input = zerocopy::transmute!(described);
-        let results = mode.filters().map(|filter| (filter.program.run(&input), filter));
+        let results = mode.filters().map(|filter| (filter.program.run(&input, &mut is_particular), filter));
         let gravest = results.min_by_key(|(result, _)| (result & SECCOMP_RET_ACTION_FULL) as i32);
         let Some((result, filter)) = gravest else { return Verdict::Allow };
         let (action, data) = (result & SECCOMP_RET_ACTION_FULL, result & SECCOMP_RET_DATA);
         if action == SECCOMP_RET_LOG || filter.is_logged && action != SECCOMP_RET_ALLOW {
             log::debug!("the seccomp filter of thread {} gives {result:#x} for syscall {number}", self.tid());
+        }
+        if action == SECCOMP_RET_ALLOW && !is_particular {
+            known.inspect(|bits| _ = bits.fetch_or(bit, Relaxed));
         }
         match action {
             SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => Verdict::Allow,

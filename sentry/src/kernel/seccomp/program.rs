@@ -162,7 +162,8 @@ impl Program {
         &self.1
     }
 
-    pub fn run(&self, input: &Input) -> u32 {
+    /// Sets `is_particular` if the result may depend on more than the syscall's number and architecture.
+    pub fn run(&self, input: &Input, is_particular: &mut bool) -> u32 {
         let (mut a, mut x, mut cells, mut next) = (0u32, 0, [0; CELLS], 0);
         loop {
             let get = |value| match value {
@@ -174,7 +175,10 @@ impl Program {
             };
             next += 1;
             match self.0[next - 1] {
-                Step::LoadA(value) => a = get(value),
+                Step::LoadA(value) => {
+                    *is_particular |= matches!(value, Value::Input(2..));
+                    a = get(value)
+                }
                 Step::LoadX(value) => x = get(value),
                 Step::Store(cell, value) => cells[usize::from(cell)] = get(value),
                 Step::Compute(arithmetic, value) => {
@@ -225,7 +229,7 @@ mod tests {
         // The second word divided by the first, or 7 if the second is above 100.
         let rows = [(0x20, 0, 0, 0), (0x02, 0, 0, 3), (0x61, 0, 0, 3), (0x20, 0, 0, 4), (0x25, 2, 0, 100)];
         let program = program(&[&rows[..], &[(0x3c, 0, 0, 0), RETURN_A, (0x06, 0, 0, 7)]].concat()).unwrap();
-        let run = |words: [u32; 2]| program.run(&std::array::from_fn(|index| words[index % 2]));
+        let run = |words: [u32; 2]| program.run(&std::array::from_fn(|index| words[index % 2]), &mut false);
         assert_eq!([[5, 100], [5, 101], [0, 1]].map(run), [20, 7, SECCOMP_RET_KILL_THREAD]);
     }
 
