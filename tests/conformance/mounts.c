@@ -1,6 +1,7 @@
 #include "check.h"
 #include <sys/epoll.h>
 #include <sys/mount.h>
+#include <sys/utsname.h>
 
 static void mount_tmpfs(const char *path) { mkdir(path, 0755), OK(mount("none", path, "tmpfs", 0, 0)); }
 static void bind_mount(const char *from, const char *to) { mkdir(to, 0755), OK(mount(from, to, 0, MS_BIND, 0)); }
@@ -64,6 +65,20 @@ TEST(a_mount_cannot_be_moved_out_of_a_shared_one) {
   bind_mount("first", "peer"), mount_marker("c"), OK(mkdir("first/c", 0755));
   OK(mount("c", "first/c", 0, MS_MOVE, 0));
   CHECK(has("peer/c/marker"));
+}
+
+TEST(a_mount_can_be_put_beneath_another) {
+  enum { BENEATH = 0x200 };
+  set_up();
+  mount_marker("old"), mount_tmpfs("new"), close(file_with("new/fresh", "")), OK(mkdir("plain", 0755)), mount_tmpfs("old/inner");
+  FAILS(syscall(SYS_move_mount, AT_FDCWD, "new", AT_FDCWD, "plain", BENEATH), EINVAL);
+  FAILS(syscall(SYS_move_mount, AT_FDCWD, "old/inner", AT_FDCWD, "old", BENEATH), EINVAL);
+  struct utsname host;
+  OK(uname(&host));
+  if (strverscmp(host.release, "6.5") < 0) SKIP("it needs Linux 6.5");
+  OK(syscall(SYS_move_mount, AT_FDCWD, "new", AT_FDCWD, "old", BENEATH));
+  CHECK(has("old/marker") && has("old/../plain") && !has("new/fresh"));
+  OK(umount2("old", MNT_DETACH)), CHECK(has("old/fresh")), OK(umount("old")), CHECK(!has("old/fresh"));
 }
 
 TEST(the_table_of_mounts_can_be_polled_for_changes) {

@@ -277,6 +277,14 @@ impl Mount {
         dentry.mounts.fetch_add(1, Relaxed);
     }
 
+    /// Attaches a detached mount where `top` is, with `top` on its root. No walk finds neither of them there.
+    pub(super) fn attach_beneath(self: &Arc<Self>, top: &Arc<Self>, VfsPath { mount, dentry }: VfsPath) {
+        self.is_attachable.store(false, Relaxed);
+        *self.place.write() = Some((Arc::downgrade(&mount), dentry.clone()));
+        top.attach(self.root());
+        mount.children.write().insert(dentry.mount_point_id(self.vfs), self.clone());
+    }
+
     pub(super) fn detach(self: &Arc<Self>) {
         let Some((parent, dentry)) = self.place.write().take() else { return };
         dentry.mounts.fetch_sub(1, Relaxed);

@@ -262,7 +262,14 @@ impl MountNamespace {
         Ok(())
     }
 
-    pub fn move_mount(&self, task: &dyn VfsCaller, source: &VfsPath, target: VfsPath) -> SysResult<()> {
+    /// With `beneath`, the mount goes under the topmost one at `target`.
+    pub fn move_mount(
+        &self,
+        task: &dyn VfsCaller,
+        source: &VfsPath,
+        target: VfsPath,
+        beneath: bool,
+    ) -> SysResult<()> {
         let _guard = self.lock_for(&[&target])?;
         let (mount, target) = (source.as_mount_root()?, target.topmost());
         let is_here = mount.ancestry().skip(1).any(|above| Arc::ptr_eq(&above, &self.base));
@@ -276,9 +283,28 @@ impl MountNamespace {
         }
         check_mount_point(&target, source.kind())?;
         if target.mount.ancestry().any(|above| Arc::ptr_eq(&above, mount)) {
-            return err(ELOOP);
+            return err(if beneath && Arc::ptr_eq(&target.mount, mount) { EINVAL } else { ELOOP });
         }
-        graft(task, mount, target)
+        if !beneath {
+            return graft(task, mount, target);
+        }
+        let top = target.as_mount_root()?;
+        let point =
+            top.mount_point().filter(|point| !Arc::ptr_eq(&point.mount, &self.base)).or_errno(EINVAL)?;
+        if top.is_pinned()
+            || Arc::ptr_eq(top, task.fs().root().mount())
+            || mount.child_at(&mount.root).is_some()
+            || mount.ancestry().any(|above| Arc::ptr_eq(&above, top))
+        {
+            return err(EINVAL);
+        }
+        if point.mount.is_shared() {
+            return Err(unsupported("MOVE_MOUNT_BENEATH within a shared mount", EINVAL));
+        }
+        mount.detach();
+        mount.attach_beneath(top, point);
+        self.base.announce_change();
+        Ok(())
     }
 
     /// Unless `lazy`, a mount that is in use gives `EBUSY`.

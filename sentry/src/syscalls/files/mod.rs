@@ -163,7 +163,7 @@ super::table::syscalls! {
     fsmount(Descriptor, Hex, Hex) => fs_context::fsmount, Full;
     open_tree(Descriptor, Text, Hex) => mount_api::open_tree, Full;
     move_mount(Descriptor, Text, Descriptor, Text, Hex) => mount_api::move_mount,
-        Partial("No MOVE_MOUNT_SET_GROUP or MOVE_MOUNT_BENEATH.");
+        Partial("No MOVE_MOUNT_SET_GROUP, and no MOVE_MOUNT_BENEATH within a shared mount.");
     mount_setattr(Descriptor, Text, AT, InArray(1), Size) => mount_api::mount_setattr, Partial("No id-mapped mounts.");
     statmount(In(32), Pointer, Size, Hex) => mount_api::statmount, Partial(OWN_NAMESPACE);
     listmount(In(32), Pointer, Size, Hex) => mount_api::listmount, Partial(OWN_NAMESPACE);

@@ -81,8 +81,8 @@ pub fn move_mount(
     if flags & !MOVE_MOUNT__MASK != 0 {
         return err(EINVAL);
     }
-    if flags & (MOVE_MOUNT_SET_GROUP | MOVE_MOUNT_BENEATH) != 0 {
-        return Err(unsupported("MOVE_MOUNT_SET_GROUP and MOVE_MOUNT_BENEATH", EINVAL));
+    if flags & MOVE_MOUNT_SET_GROUP != 0 {
+        return Err(unsupported("MOVE_MOUNT_SET_GROUP", EINVAL));
     }
     let locate = |at, path: UserPath, follows: u32, may_be_empty: u32| {
         let mut lookup = Lookup::empty();
@@ -93,7 +93,7 @@ pub fn move_mount(
     let source = locate(from_at, from, MOVE_MOUNT_F_SYMLINKS, MOVE_MOUNT_F_EMPTY_PATH)?;
     let target = locate(to_at, to, MOVE_MOUNT_T_SYMLINKS, MOVE_MOUNT_T_EMPTY_PATH)?;
     landlock::check_mounting(&task.credentials())?;
-    task.fs().namespace().move_mount(task, &source, target)
+    task.fs().namespace().move_mount(task, &source, target, flags & MOVE_MOUNT_BENEATH != 0)
 }
 
 pub fn mount_setattr(

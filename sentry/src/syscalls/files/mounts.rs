@@ -80,7 +80,7 @@ pub fn mount(
         let kind = propagation_of(flags - MountFlags::REC - MountFlags::SILENT)?;
         namespace.set_propagation(task, &target, kind, recursive)
     } else if flags.contains(MountFlags::MOVE) {
-        namespace.move_mount(task, &find_source()?, target)
+        namespace.move_mount(task, &find_source()?, target, false)
     } else {
         let fs = new_file_system(task, &kind.or_errno(EINVAL)?, &options)?;
         let mount = Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), per_mount_flags(flags))?;
