@@ -34,7 +34,7 @@ use crate::checkpoint::{Ref, Saver};
 use crate::config::DiskFiles;
 use crate::prelude::*;
 use crate::vfs::{FileSystem, Inode, NewNode, Permissions, Statistics, Vfs, VfsCaller};
-use abi::raw::general::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC};
+use abi::raw::general::TMPFS_MAGIC;
 use abi::{file::DeviceId, memory::PAGE_SIZE};
 use disk::Disk;
 use layer::Layer;
@@ -178,10 +178,11 @@ impl FileSystem for Tmpfs {
     }
 
     fn statistics(&self) -> SysResult<Statistics> {
-        let Store { space, overhead, layer, .. } = &*self.root.store;
+        let Store { space, overhead, .. } = &*self.root.store;
         let free_blocks = space.free_space() / PAGE_SIZE;
         Ok(Statistics {
-            magic: if layer.is_some() { OVERLAYFS_SUPER_MAGIC } else { TMPFS_MAGIC }.into(),
+            // A layer can be the upper one of an overlay. Podman would not try that on overlayfs.
+            magic: TMPFS_MAGIC.into(),
             block_size: PAGE_SIZE,
             blocks: space.used() / PAGE_SIZE + free_blocks,
             free_blocks,
