@@ -43,7 +43,7 @@ mod vfs;
 /// Address spaces.
 mod mm;
 
-/// File systems that store files: tmpfs, images, host files and /dev.
+/// File systems that store files: tmpfs, images, host files, overlays and /dev.
 mod fs;
 
 /// Files with no file system: pipes, eventfd, epoll, AIO and the host's streams.

@@ -37,8 +37,8 @@ use work::WorkDirectory;
 const MAX_LOWERS: usize = 500;
 /// An overlay may be a lower layer of another, but that one of no third.
 const MAX_DEPTH: u32 = 2;
-/// Inode numbers of different devices are kept apart from this bit up.
-const DEVICE_SHIFT: u32 = 54;
+/// For each depth, the bit from which inode numbers of different devices are kept apart. Most stay exact as doubles.
+const DEVICE_SHIFTS: [u32; MAX_DEPTH as usize] = [48, 57];
 
 /// What the nodes of one overlay share.
 struct Stack {
@@ -129,7 +129,7 @@ impl Stack {
         }
         let layer = |root: VfsPath| {
             let index = devices.iter().position(|(device, _)| *device == root.inode().id().device);
-            Layer { tag: (index.unwrap_or(0) as u64) << DEVICE_SHIFT, root }
+            Layer { tag: (index.unwrap_or(0) as u64) << DEVICE_SHIFTS[depth as usize - 1], root }
         };
         let work = upper.iter().map(|upper| &upper.work.inode);
         let budget = kernel_task.budget().clone();

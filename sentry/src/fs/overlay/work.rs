@@ -43,9 +43,9 @@ impl WorkDirectory {
         let (who, access) = (task.credentials(), Access::WRITE | Access::EXECUTE);
         let owner = Permissions { mode: 0, uid: who.uid.fs, gid: who.gid.fs };
         permission::check(&who, &**base, access)?;
-        let inode = match directory(base)?.lookup(task, NAME, b"") {
-            Err(ENOENT) => directory(base)?.create(NAME, NewNode::Directory, owner)?,
-            found => found?,
+        let (inode, is_new) = match directory(base)?.lookup(task, NAME, b"") {
+            Err(ENOENT) => (directory(base)?.create(NAME, NewNode::Directory, owner)?, true),
+            found => (found?, false),
         };
         permission::check(&who, &*inode, access)?;
         // What is made here must inherit nothing.
@@ -59,7 +59,11 @@ impl WorkDirectory {
             let xattrs = work.inode.as_xattrs().or_errno(EOPNOTSUPP)?;
             xattrs.set(name.as_bytes(), b"0", 0).and_then(|()| xattrs.remove(name.as_bytes()))
         };
-        match probe() {
+        let outcome = probe();
+        if outcome.is_err() && is_new {
+            directory(base)?.remove_directory(NAME)?;
+        }
+        match outcome {
             Err(ENOSPC) => err(ENOSPC),
             Err(_) => Err(unsupported("an upper layer of overlayfs on this file system", EINVAL)),
             Ok(()) => Ok(work),

@@ -16,8 +16,9 @@ pub const DEFAULT_PERIOD: u64 = 100_000;
 /// The time between samples while a limited group runs, and while all are asleep.
 const BUSY_INTERVAL: Duration = Duration::from_millis(10);
 const IDLE_INTERVAL: Duration = Duration::from_millis(50);
-/// Sampling may take one part in this many of a core.
-const DUTY: u32 = 20;
+/// Sampling may take one part in this many of a core, which lengthens the interval up to a point.
+const DUTY: u32 = 10;
+const MAX_INTERVAL: Duration = Duration::from_millis(250);
 /// An `oom_score_adj` that exempts a process.
 const NEVER_KILLED: i32 = -1000;
 
@@ -84,7 +85,7 @@ impl Kernel {
                 }
             }
             let (alarm, spent) = (Arc::<Notify>::default(), Instant::now().0.saturating_sub(start.0));
-            let (due, bell) = (Instant::after(interval.max(IDLE_INTERVAL.min(spent * DUTY))), alarm.clone());
+            let (due, bell) = (Instant::after(interval.max(MAX_INTERVAL.min(spent * DUTY))), alarm.clone());
             let _timer = Timer::new(due, move || bell.wake());
             alarm.notified().await;
         }

@@ -298,17 +298,18 @@ impl Cgroup {
 
     /// Changes its settings, and has them take effect.
     pub fn configure(self: &Arc<Self>, kernel: &'static Kernel, change: impl FnOnce(&mut Settings)) {
-        let task_set = kernel.tasks.lock();
+        let (task_set, old) = (kernel.tasks.lock(), self.settings());
         {
             let mut state = self.state.lock();
-            let old = state.settings;
             change(&mut state.settings);
             if state.settings.cpu_max != old.cpu_max || state.settings.memory_max != old.memory_max {
                 state.meter = Default::default();
             }
         }
         self.update_holds(&task_set);
-        self.subtree().iter().for_each(|group| group.report_status(kernel, &task_set));
+        if self.settings().freeze != old.freeze {
+            self.subtree().iter().for_each(|group| group.report_status(kernel, &task_set));
+        }
         kernel.monitor_cgroups(self);
     }
 }
