@@ -75,6 +75,22 @@ seccomp_test!(podman_runs_containers_and_builds_images, |scene| {
     as_root(scene, &[], &[PODMAN, info, CONTAINERS, BUILD]);
 });
 
+// The engines are the host's, and their data is on the image's disk.
+seccomp_test!(both_engines_keep_overlays_in_the_layer_over_an_image, |scene| {
+    let links = "for it in bin lib lib64 sbin; do /busybox ln -s usr/$it /$it; done; /busybox mkdir /tmp";
+    let user = "echo root:x:0:0::/root:/bin/sh >/etc/passwd";
+    scene.make_directory("base");
+    scene.write_program("base/busybox", std::fs::read("/usr/bin/busybox").unwrap());
+    scene.write(
+        "base/Dockerfile",
+        format!("FROM scratch\nCOPY busybox /\nRUN [\"/busybox\", \"sh\", \"-c\", \"{links}; {user}\"]"),
+    );
+    scene.run(&["build", "--tag", "base", "base"]).output();
+    let check = "same \"$(run --rm box grep -c '^overlay / ' /proc/mounts)\" 1";
+    let flags = ["--image", "base", "--ro", "/usr", "--ro", "/etc/containers", "--ro", "/etc/alternatives"];
+    as_root(scene, &flags, &[DOCKER, check, PODMAN, check]);
+});
+
 seccomp_test!(dockerd_and_its_containers_survive_a_snapshot, |scene| {
     let start = "run -d --name busy --pids-limit 9 box sh -c 'echo saved >/note; rm /bin/vi; exec sleep 999'
         run -d --name paused box sleep 999; docker pause paused; until_true docker exec busy test ! -e /bin/vi";
@@ -84,6 +100,6 @@ seccomp_test!(dockerd_and_its_containers_survive_a_snapshot, |scene| {
     scene.write("start", [PRELUDE, DOCKER, start].join("\n"));
     scene.write("check", format!("export PATH=/usr/bin\n{check}"));
     let script = "cloison do --user 0 --detach --name base >&2; cloison exec base -- bash -e start >&2
-        cloison snapshot save base ready >&2; cloison do --from ready -- bash -e check";
+        cloison snapshot save base ready >&2; cloison do --from ready --workspace . -- bash -e check";
     assert_eq!(scene.host_shell(script).output(), "saved\n9\npaused\nbusy\npaused\nnew");
 });
