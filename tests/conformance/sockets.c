@@ -90,3 +90,39 @@ TEST(the_segment_size_that_is_read_can_be_set) {
   OK(getsockopt(client, IPPROTO_TCP, TCP_MAXSEG, &segment, &(socklen_t){sizeof segment}));
   OK(setsockopt(client, IPPROTO_TCP, TCP_MAXSEG, &segment, sizeof segment));
 }
+
+TEST(each_option_that_is_read_can_be_set_back) {
+  static const int options[][2] = {
+      {SOL_SOCKET, SO_BINDTODEVICE}, {SOL_SOCKET, SO_LINGER},       {SOL_SOCKET, SO_RCVTIMEO},       {SOL_SOCKET, SO_RCVLOWAT},
+      {SOL_SOCKET, SO_PRIORITY},     {IPPROTO_IP, IP_OPTIONS},      {IPPROTO_IP, IP_TOS},            {IPPROTO_IP, IP_TTL},
+      {IPPROTO_TCP, TCP_MAXSEG},     {IPPROTO_TCP, TCP_CONGESTION}, {IPPROTO_TCP, TCP_LINGER2},      {IPPROTO_TCP, TCP_SYNCNT},
+      {IPPROTO_TCP, TCP_KEEPIDLE},   {IPPROTO_TCP, TCP_FASTOPEN},   {IPPROTO_TCP, TCP_WINDOW_CLAMP}, {IPPROTO_TCP, TCP_NOTSENT_LOWAT}};
+  int fd = OK(socket(AF_INET, SOCK_STREAM, 0));
+  for (size_t i = 0; i < sizeof options / sizeof *options; i++) {
+    char value[64];
+    socklen_t size = sizeof value;
+    OK(getsockopt(fd, options[i][0], options[i][1], value, &size));
+    OK(setsockopt(fd, options[i][0], options[i][1], value, size));
+  }
+}
+
+TEST(a_message_is_split_into_datagrams_of_the_segment_size) {
+  enum { UDP_SEGMENT = 103 };
+  struct sockaddr_in address;
+  int receiver = bound(SOCK_DGRAM, &address), sender = OK(socket(AF_INET, SOCK_DGRAM, 0));
+  char text[8];
+  OK(setsockopt(sender, IPPROTO_UDP, UDP_SEGMENT, &(int){3}, sizeof(int)));
+  EQUAL(sendto(sender, "abcde", 5, 0, (void *)&address, sizeof address), 5);
+  EQUAL(recv(receiver, text, sizeof text, 0), 3);
+  EQUAL(recv(receiver, text, sizeof text, 0), 2);
+}
+
+TEST(a_datagram_tells_where_it_was_sent) {
+  struct sockaddr_in address;
+  struct { struct cmsghdr header; struct sockaddr_in to; } control;
+  struct msghdr message = {.msg_control = &control, .msg_controllen = sizeof control};
+  int fd = bound(SOCK_DGRAM, &address);
+  OK(setsockopt(fd, IPPROTO_IP, IP_RECVORIGDSTADDR, &(int){1}, sizeof(int)));
+  OK(sendto(fd, "", 0, 0, (void *)&address, sizeof address)), OK(recvmsg(fd, &message, 0));
+  CHECK(control.header.cmsg_type == IP_ORIGDSTADDR && control.to.sin_port == address.sin_port);
+}

@@ -14,6 +14,8 @@ use std::ops::RangeInclusive;
 pub const IP: i32 = 0;
 pub const IPV6: i32 = 41;
 pub const UDP_CORK: u32 = 1;
+pub const UDP_SEGMENT: u32 = 103;
+const UDP_GRO: u32 = 104;
 pub const DEFAULT_HOPS: i32 = crate::net::packet::DEFAULT_HOPS as i32;
 
 enum Values {
@@ -29,6 +31,10 @@ fn describe(level: i32, name: u32) -> Option<(i32, Values)> {
     use Values::*;
     Some(match (level, name) {
         (IP, IP_PKTINFO | IP_RECVERR | IP_RECVTTL | IP_RECVTOS | IP_RECVOPTS | IP_RETOPTS) => (0, Switch),
+        (IP, IP_RECVORIGDSTADDR) | (IPV6, IPV6_RECVORIGDSTADDR) => (0, Switch),
+        // It allows datagrams to be joined, and none is.
+        (UDP, UDP_GRO) => (0, Switch),
+        (UDP, UDP_SEGMENT) => (0, Within(0..=u16::MAX.into())),
         (IP, IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT) => (0, Switch),
         (IP, IP_MULTICAST_LOOP | IP_MULTICAST_ALL) => (1, Switch),
         (IP, IP_TOS) => (0, Byte),
@@ -60,10 +66,19 @@ fn describe(level: i32, name: u32) -> Option<(i32, Values)> {
 }
 
 impl Common {
+    /// `None` unless it has been set.
+    pub(super) fn chosen_setting(&self, level: i32, name: u32) -> Option<i32> {
+        self.options
+            .lock()
+            .settings
+            .iter()
+            .find(|setting| setting.0 == (level, name))
+            .map(|setting| setting.1)
+    }
+
     pub(super) fn setting(&self, level: i32, name: u32) -> i32 {
-        let options = self.options.lock();
-        let chosen = options.settings.iter().find(|setting| setting.0 == (level, name));
-        chosen.map_or_else(|| describe(level, name).map_or(0, |(default, _)| default), |setting| setting.1)
+        self.chosen_setting(level, name)
+            .unwrap_or_else(|| describe(level, name).map_or(0, |(default, _)| default))
     }
 
     /// That of `SO_BINDTODEVICE`, or 0.

@@ -400,7 +400,10 @@ impl Socket for TcpSocket {
             (TCP, TCP_INFO) => Ok(OptionValue::of(&self.information(&state))),
             (TCP, TCP_CONGESTION) => Ok(OptionValue::of(CONGESTION_CONTROL)),
             (TCP, TCP_MAXSEG) if let Ok(mtu) = self.mtu(&state) => {
-                Ok(OptionValue::of(&MAX_SEGMENT.min(mtu.saturating_sub(HEADERS))))
+                let chosen = self.common.chosen_setting(level, name).filter(|size| *size > 0);
+                Ok(OptionValue::of(
+                    &chosen.map_or(MAX_SEGMENT, |size| size as u32).min(mtu.saturating_sub(HEADERS)),
+                ))
             }
             (IP, IP_MTU) | (IPV6, IPV6_MTU) if self.common.has_level(level) => {
                 Ok(OptionValue::of(&self.mtu(&state)?))

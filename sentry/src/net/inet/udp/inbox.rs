@@ -124,6 +124,9 @@ impl Datagram {
         if to.is_ipv4() {
             let own = &address::encode(AF_INET, to)[4..8];
             add(IP, IP_PKTINFO, IP_PKTINFO, &[link.as_bytes(), own, own]);
+            add(IP, IP_RECVORIGDSTADDR, IP_ORIGDSTADDR, &[&address::encode(AF_INET, to)]);
+        } else {
+            add(IPV6, IPV6_RECVORIGDSTADDR, IPV6_ORIGDSTADDR, &[&address::encode(AF_INET6, to)]);
         }
         match marks {
             Some((hops, class)) if from.is_ipv4() => {

@@ -4,7 +4,7 @@ use super::inbox::PacketInfo;
 use super::{State, UdpSocket};
 use crate::net::Outgoing;
 use crate::net::device::Path;
-use crate::net::inet::sockopts::{IP, IPV6, UDP_CORK};
+use crate::net::inet::sockopts::{IP, IPV6, UDP_CORK, UDP_SEGMENT};
 use crate::net::inet::{UDP, address};
 use crate::net::options::parse;
 use crate::prelude::*;
@@ -15,6 +15,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 /// The most that a packet of IPv4 and of IPv6 has room for.
 const MAX_PAYLOAD: [usize; 2] = [65_507, 65_527];
+/// `UDP_MAX_SEGMENTS`
+const MAX_SEGMENTS: usize = 128;
 
 impl UdpSocket {
     /// Reads an address to send to, which on an IPv6 socket may be of either family.
@@ -77,6 +79,18 @@ impl UdpSocket {
         Ok((hops, class))
     }
 
+    /// The size of the datagrams that a message is to be split into, or 0.
+    fn segment_size(&self, message: &Outgoing<'_>) -> SysResult<usize> {
+        let own = message.ancillary.others.iter().find(|other| other.0 == UDP);
+        match own.filter(|_| self.transport == Transport::Udp) {
+            None => Ok(self.common.setting(UDP, UDP_SEGMENT) as usize),
+            Some((_, kind, size)) if *kind == UDP_SEGMENT as i32 && size.len() == 2 => {
+                Ok(parse::<u16>(size)?.into())
+            }
+            Some(_) => err(EINVAL),
+        }
+    }
+
     pub(super) fn send_datagram(&self, message: &mut Outgoing<'_>) -> SysResult<usize> {
         let length = message.data.remaining();
         if length > u16::MAX.into() {
@@ -119,7 +133,17 @@ impl UdpSocket {
             state.corked = Some((packet_info, bytes));
         } else {
             drop(state);
-            self.dispatch(packet_info, bytes)?;
+            match self.segment_size(message)? {
+                size if size == 0 || size >= bytes.len() => self.dispatch(packet_info, bytes)?,
+                size if bytes.len() > size * MAX_SEGMENTS => return err(EINVAL),
+                size => {
+                    // Once one segment has gone, another's failure is a loss.
+                    let mut outcomes =
+                        bytes.chunks(size).map(|segment| self.dispatch(packet_info, segment.into()));
+                    outcomes.next().transpose()?;
+                    outcomes.for_each(drop);
+                }
+            }
         }
         message.data.advance(length);
         Ok(length)
