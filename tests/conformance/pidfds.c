@@ -2,6 +2,7 @@
 #include "check.h"
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <sys/vfs.h>
 
 enum { THREAD = O_EXCL, TO_THREAD = 1, TO_PROCESS = 2, TO_GROUP = 4, PASSPIDFD = 76, PEERPIDFD = 77, PIDFD_MESSAGE = 4 };
 
@@ -80,4 +81,15 @@ TEST(a_pidfd_leads_to_namespaces_and_those_translate_pids) {
   EQUAL(ioctl(pids, PID_FROM, 1), child), EQUAL(ioctl(pids, TGID_IN, child), 1);
   FAILS(ioctl(pids, TGID_IN, getpid()), ESRCH), FAILS(ioctl(uts, PID_FROM, 1), EINVAL);
   kill(child, SIGKILL), reap(child), FAILS(ioctl(fd, GET_UTS, 0), ESRCH);
+}
+
+TEST(the_pidfds_of_one_process_have_one_inode) {
+  struct statfs fs;
+  struct stat first, second, other;
+  pid_t child = CHILD();
+  int fd = OK(syscall(SYS_pidfd_open, getpid(), 0));
+  OK(fstat(syscall(SYS_pidfd_open, child, 0), &other)), reap(child), OK(fstatfs(fd, &fs));
+  if (fs.f_type != 0x50494446) SKIP("this kernel has no pidfs");
+  OK(fstat(fd, &first)), OK(fstat(syscall(SYS_pidfd_open, getpid(), THREAD), &second));
+  CHECK(first.st_ino == second.st_ino && first.st_ino != other.st_ino);
 }

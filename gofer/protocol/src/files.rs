@@ -99,7 +99,7 @@ pub struct FileStat {
     pub changed: Time,
     pub btime: Option<Time>,
     /// The bits of `InodeFlags::IN_STATX`.
-    pub flags: u32,
+    pub flags: u8,
     /// The file was replaced by a copy-up or by breaking a hard link. It keeps its `identity`, but an earlier
     /// descriptor refers to the old inode.
     pub is_copy: bool,

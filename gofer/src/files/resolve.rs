@@ -82,7 +82,7 @@ impl Export {
             modified: time(host.stx_mtime),
             changed: time(host.stx_ctime),
             btime: (host.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(host.stx_btime)),
-            flags: host.stx_attributes.bits() as u32 & InodeFlags::IN_STATX.bits(),
+            flags: (host.stx_attributes.bits() & u64::from(InodeFlags::IN_STATX.bits())) as u8,
             is_copy: false,
         };
         self.owners.show(&mut status);

@@ -4,10 +4,12 @@ use super::*;
 use crate::checkpoint::{Ref, Saver};
 use crate::vfs::VfsCaller;
 use abi::file::{DeviceId, FileKind, MountFlags};
-use abi::raw::general::{ANON_INODE_FS_MAGIC, PIPEFS_MAGIC, SOCKFS_MAGIC, TMPFS_MAGIC};
+use abi::raw::general::{ANON_INODE_FS_MAGIC, PID_FS_MAGIC, PIPEFS_MAGIC, SOCKFS_MAGIC, TMPFS_MAGIC};
 
 /// The device of all these inodes.
 pub(super) const DEVICE: DeviceId = DeviceId::new(0, 1);
+/// The bit that the inode numbers of pidfds have.
+const PIDFS_NUMBERS: u64 = 1 << 62;
 
 pub(super) struct AnonInode {
     id: InodeId,
@@ -32,6 +34,13 @@ pub fn detached_inode(task: &dyn VfsCaller, kind: FileKind) -> Arc<dyn Inode> {
     let credentials = task.credentials();
     let mode = if kind == FileKind::Socket { 0o777 } else { 0o600 };
     new_inode(task.vfs(), kind, Permissions { mode, uid: credentials.uid.fs, gid: credentials.gid.fs })
+}
+
+/// The inode of a pidfd. Those that get the same `key` count as one file.
+pub fn pidfs_inode(key: u64) -> Arc<dyn Inode> {
+    let (id, permissions) =
+        (InodeId::new(DEVICE, PIDFS_NUMBERS | key), Permissions { mode: 0o700, uid: 0, gid: 0 });
+    AnonInode::new(Attributes::new(id, FileKind::Anonymous, permissions))
 }
 
 impl Inode for AnonInode {
@@ -95,7 +104,7 @@ impl FileSystem for EmptyFs {
     }
 
     fn statistics(&self) -> SysResult<Statistics> {
-        Ok(statistics(FileKind::Directory))
+        Ok(with_magic(TMPFS_MAGIC))
     }
 }
 
@@ -105,12 +114,16 @@ pub(super) fn empty_mount(vfs: &'static Vfs, owner: &Arc<UserNamespace>) -> Arc<
 }
 
 /// The statfs(2) values of the internal file system that Linux keeps this kind of inode in.
-pub(super) fn statistics(kind: FileKind) -> Statistics {
-    let magic = match kind {
+pub(super) fn statistics(inode: &dyn Inode) -> Statistics {
+    with_magic(match inode.kind() {
+        FileKind::Anonymous if inode.id().number & PIDFS_NUMBERS != 0 => PID_FS_MAGIC,
         FileKind::Fifo => PIPEFS_MAGIC,
         FileKind::Socket => SOCKFS_MAGIC,
         FileKind::Anonymous => ANON_INODE_FS_MAGIC,
         _ => TMPFS_MAGIC,
-    };
+    })
+}
+
+fn with_magic(magic: u32) -> Statistics {
     Statistics { magic: magic.into(), block_size: abi::memory::PAGE_SIZE, ..Statistics::default() }
 }

@@ -41,7 +41,7 @@ mod usage;
 mod walk;
 pub mod xattr;
 
-pub use anon::{detached_inode, lone_inode_fs};
+pub use anon::{detached_inode, lone_inode_fs, pidfs_inode};
 pub use caller::VfsCaller;
 pub use checkpoint::{
     AttributesRecord, PathRecord, RestoreSignalTarget, Restorer, VfsRestorer, cannot_restore, kernel_task,

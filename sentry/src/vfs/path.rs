@@ -168,7 +168,7 @@ impl VfsPath {
     pub fn statistics(&self) -> SysResult<Statistics> {
         match self.inode().clone().own_file_system() {
             Some(fs) => fs.statistics(),
-            None if self.is_detached() => Ok(anon::statistics(self.kind())),
+            None if self.is_detached() => Ok(anon::statistics(&**self.inode())),
             None => self.mount.fs().statistics(),
         }
     }

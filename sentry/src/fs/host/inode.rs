@@ -89,7 +89,7 @@ impl Node {
 
     /// Guests cannot change the flags of a host file: the caller could not remove one that they had made immutable.
     fn keep_flags(&self, wanted: InodeFlags) -> SysResult<()> {
-        match wanted ^ InodeFlags::from_bits_truncate(self.fetch_status()?.flags) {
+        match wanted ^ InodeFlags::from_bits_truncate(self.fetch_status()?.flags.into()) {
             changed if changed.is_empty() => Ok(()),
             changed if changed.intersects(InodeFlags::PROTECTING) => err(EPERM),
             _ => err(EOPNOTSUPP),
@@ -149,7 +149,7 @@ impl Inode for Node {
             modified: time(status.modified),
             changed: time(status.changed),
             btime: status.btime.map(time),
-            flags: InodeFlags::from_bits_truncate(status.flags),
+            flags: InodeFlags::from_bits_truncate(status.flags.into()),
         })
     }
 

@@ -7,8 +7,8 @@ use crate::caller::ProcessKey;
 use crate::checkpoint::{self, Ref, Saver};
 use crate::kernel::namespace::Namespace;
 use crate::kernel::prelude::*;
-use crate::pid::PidNamespace;
-use crate::vfs::{File, FileOps, Io, Pollable};
+use crate::pid::{PID_LIMIT, PidNamespace};
+use crate::vfs::{self, File, FileOps, Io, Pollable, VfsPath};
 use abi::{file::OpenFlags, poll::Events, process::PidFdInfo};
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
@@ -46,11 +46,13 @@ impl PidFd {
     }
 
     pub fn open(self, task: &Task, flags: OpenFlags) -> SysResult<Fd> {
-        task.files().insert(
-            task,
-            File::anonymous(task, "anon_inode:[pidfd]", flags | OpenFlags::RDWR, self),
-            true,
-        )
+        // No two threads start in the same nanosecond, since the task set is locked then.
+        let key = match self.thread {
+            Some((_, start_time)) => (start_time.as_nanos() as u64) << 1 | 1,
+            None => (self.process.serial.load(Relaxed) << PID_LIMIT.ilog2() | self.process.pid as u64) << 1,
+        };
+        let location = VfsPath::detached(task.kernel.vfs, vfs::pidfs_inode(key), "anon_inode:[pidfd]".into());
+        task.files().insert(task, File::new(location, flags | OpenFlags::RDWR, Box::new(self)), true)
     }
 
     /// The id of the process or the thread.
