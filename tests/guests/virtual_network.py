@@ -211,11 +211,15 @@ def nat_changes_addresses_both_ways():
         "-A OUTPUT -d 127.0.0.11/32 -p udp -m udp --dport 53 -j DNAT --to-destination 127.0.0.11:5353; "
         "-A PREROUTING -p tcp -m tcp --dport 3128 -j REDIRECT --to-ports 80; "
         "-A POSTROUTING -s 10.1.0.0/24 ! -o br0 -m comment --comment out -j MASQUERADE; "
+        "-A POSTROUTING -p tcp -m tcp --dport 82 -j SNAT --to-source 10.1.0.9; "
         "-A POSTROUTING -s 127.0.0.0/8 -o br0 -j MASQUERADE",
     )
     assert connect(a, ("10.2.0.2", 80), at_far) == ("10.2.0.1", "10.2.0.2")
     assert connect(far, ("10.2.0.1", 8095), at_b) == ("10.2.0.2", "10.1.0.3")
     assert connect(a, ("10.2.0.2", 3128), at_router) == ("10.1.0.2", "10.1.0.1")
+    ip("address add 10.1.0.9/24 dev br0")
+    with new_socket(b, port=82) as server:
+        assert connect(far, ("10.1.0.3", 82), server) == ("10.1.0.9", "10.1.0.3")
     sysctl("ipv4/conf/br0/route_localnet", 1)
     assert connect(router, ("127.0.0.1", 8080), at_b) == ("10.1.0.1", "10.1.0.3")
     with new_socket(router, socket.SOCK_DGRAM) as client, new_socket(router, socket.SOCK_DGRAM) as server:

@@ -17,7 +17,7 @@ pub use dump::get;
 pub use pass::Pass;
 pub use ruleset::Ruleset;
 pub use transaction::Transaction;
-pub use xtables::best_revision;
+pub use xtables::revisions;
 
 use crate::prelude::*;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use zerocopy::FromBytes;
 
-/// Each with its one revision, and whether it is a target.
+/// Each with its latest revision, and whether it is a target.
 const EXTENSIONS: [(&str, u32, bool); 16] = [
     ("addrtype", 1, false),
     ("comment", 0, false),
@@ -61,9 +61,11 @@ pub enum Test {
 }
 
 /// `ENOENT` if there is no such extension.
-pub fn best_revision(is_target: bool, name: &str) -> SysResult<u32> {
+pub fn revisions(is_target: bool, name: &str) -> SysResult<RangeInclusive<u32>> {
     let known = EXTENSIONS.iter().find(|known| (known.0, known.2) == (name, is_target));
-    known.map(|known| known.1).ok_or_else(|| unsupported("an extension of iptables", ENOENT))
+    let latest = known.ok_or_else(|| unsupported("an extension of iptables", ENOENT))?.1;
+    // iptables still uses the first for some of these.
+    Ok(if name.ends_with("NAT") { 0 } else { latest }..=latest)
 }
 
 /// An extension's structure.
@@ -147,18 +149,16 @@ impl Info<'_> {
     }
 
     /// `struct nf_nat_range`, or for IPv4's first revisions `struct nf_nat_ipv4_multi_range_compat`.
-    fn nat(self, kind: NatKind, family: u8) -> SysResult<Action> {
+    fn nat(self, kind: NatKind, family: u8, revision: u32) -> SysResult<Action> {
         let has_address = matches!(kind, NatKind::Source | NatKind::Destination);
-        let (flags, ports): (u32, [[u8; 2]; 2]) = match family {
-            FAMILY_IPV4 if !has_address => (self.at(4)?, self.at(16)?),
-            _ => (self.at(0)?, self.at(36)?),
-        };
+        let (start, ports) = if (family, revision) == (FAMILY_IPV4, 0) { (4, 16) } else { (0, 36) };
+        let (flags, ports): (u32, [[u8; 2]; 2]) = (self.at(start)?, self.at(ports)?);
         if flags & PROTO_OFFSET != 0 {
             return Err(unsupported("a shifted range of ports in NAT", EOPNOTSUPP));
         }
         let address = match family {
             _ if !has_address || flags & MAP_IPS == 0 => None,
-            FAMILY_IPV4 => Some(IpAddr::from(self.at::<[u8; 4]>(4)?)),
+            FAMILY_IPV4 => Some(IpAddr::from(self.at::<[u8; 4]>(start + 4)?)),
             _ => Some(IpAddr::from(self.at::<[u8; 16]>(4)?)),
         };
         let ports = (flags & PROTO_SPECIFIED != 0)
@@ -182,15 +182,15 @@ impl Info<'_> {
 }
 
 pub fn parse(is_target: bool, name: &str, revision: u32, family: u8, info: &[u8]) -> SysResult<Action> {
-    if best_revision(is_target, name)? != revision || ![FAMILY_IPV4, FAMILY_IPV6].contains(&family) {
+    if !revisions(is_target, name)?.contains(&revision) || ![FAMILY_IPV4, FAMILY_IPV6].contains(&family) {
         return err(ENOENT);
     }
     let info = Info(info);
     match name {
-        "DNAT" => info.nat(NatKind::Destination, family),
-        "SNAT" => info.nat(NatKind::Source, family),
-        "MASQUERADE" => info.nat(NatKind::Masquerade, family),
-        "REDIRECT" => info.nat(NatKind::Redirect, family),
+        "DNAT" => info.nat(NatKind::Destination, family, revision),
+        "SNAT" => info.nat(NatKind::Source, family, revision),
+        "MASQUERADE" => info.nat(NatKind::Masquerade, family, revision),
+        "REDIRECT" => info.nat(NatKind::Redirect, family, revision),
         "REJECT" => info.reject(family == FAMILY_IPV6),
         "MARK" => Ok(Action::SetMark { value: Operand::Given(info.at(0)?), mask: info.at(4)? }),
         _ => Ok(Action::Match(Match(

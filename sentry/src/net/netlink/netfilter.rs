@@ -73,10 +73,11 @@ pub fn serve(network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<
         [SUBSYSTEM_COMPAT, 0] => {
             let (name, is_target) =
                 attributes.text(XT_NAME).zip(attributes.be32(XT_IS_TARGET)).or_errno(EINVAL)?;
-            let best = netfilter::best_revision(is_target != 0, name)?;
-            let answer =
-                Message::new(request.kind, &fixed).with_text(XT_NAME, name).with_be32(XT_REVISION, best);
-            let is_known = attributes.be32(XT_REVISION) == Some(best);
+            let known = netfilter::revisions(is_target != 0, name)?;
+            let answer = Message::new(request.kind, &fixed)
+                .with_text(XT_NAME, name)
+                .with_be32(XT_REVISION, *known.end());
+            let is_known = attributes.be32(XT_REVISION).is_some_and(|revision| known.contains(&revision));
             is_known.then(|| Reply::One(answer.with_be32(XT_IS_TARGET, is_target))).or_errno(EPROTONOSUPPORT)
         }
         // Netlink has no ports for an echo, and engines ask only about UDP.
