@@ -34,7 +34,12 @@ pub mod message {
     pub const NEW_RULE: u8 = 6;
     pub const GET_RULE: u8 = 7;
     pub const DELETE_RULE: u8 = 8;
+    pub const NEW_SET: u8 = 9;
     pub const GET_SET: u8 = 10;
+    pub const DELETE_SET: u8 = 11;
+    pub const NEW_ELEMENTS: u8 = 12;
+    pub const GET_ELEMENTS: u8 = 13;
+    pub const DELETE_ELEMENTS: u8 = 14;
     pub const NEW_GENERATION: u8 = 15;
     pub const GET_GENERATION: u8 = 16;
     pub const GET_OBJECT: u8 = 19;
@@ -43,6 +48,7 @@ pub mod message {
     pub const DESTROY_TABLE: u8 = 26;
     pub const DESTROY_CHAIN: u8 = 27;
     pub const DESTROY_RULE: u8 = 28;
+    pub const DESTROY_SET: u8 = 29;
 }
 
 /// `NFTA_TABLE_*`
@@ -84,6 +90,36 @@ pub mod rule {
     pub const POSITION_ID: u16 = 10;
 }
 
+/// `NFTA_SET_*`, `NFTA_SET_ELEM_LIST_*` and `NFTA_SET_ELEM_*`
+pub mod set {
+    pub const TABLE: u16 = 1;
+    pub const NAME: u16 = 2;
+    pub const FLAGS: u16 = 3;
+    pub const KEY_TYPE: u16 = 4;
+    pub const KEY_LENGTH: u16 = 5;
+    pub const DATA_TYPE: u16 = 6;
+    pub const DATA_LENGTH: u16 = 7;
+    pub const POLICY: u16 = 8;
+    pub const DESCRIPTION: u16 = 9;
+    pub const ID: u16 = 10;
+    pub const USER_DATA: u16 = 13;
+    pub const HANDLE: u16 = 16;
+    pub const LIST_TABLE: u16 = 1;
+    pub const LIST_SET: u16 = 2;
+    pub const LIST_ELEMENTS: u16 = 3;
+    pub const LIST_SET_ID: u16 = 4;
+    pub const ELEMENT_KEY: u16 = 1;
+    pub const ELEMENT_DATA: u16 = 2;
+    pub const ELEMENT_FLAGS: u16 = 3;
+    pub const ELEMENT_USER_DATA: u16 = 6;
+    pub const FLAG_ANONYMOUS: u32 = 1;
+    pub const FLAG_CONSTANT: u32 = 2;
+    pub const FLAG_INTERVAL: u32 = 4;
+    pub const FLAG_MAP: u32 = 8;
+    pub const ELEMENT_INTERVAL_END: u32 = 1;
+    pub const TYPE_VERDICT: u32 = 0xffff_ff00;
+}
+
 /// The attributes of expressions, and the values of some.
 pub mod expression {
     pub const LIST_ELEMENT: u16 = 1;
@@ -95,6 +131,11 @@ pub mod expression {
     pub const VERDICT_CHAIN: u16 = 2;
     pub const IMMEDIATE_DREG: u16 = 1;
     pub const IMMEDIATE_DATA: u16 = 2;
+    pub const LOOKUP_SET: u16 = 1;
+    pub const LOOKUP_SREG: u16 = 2;
+    pub const LOOKUP_DREG: u16 = 3;
+    pub const LOOKUP_SET_ID: u16 = 4;
+    pub const LOOKUP_FLAGS: u16 = 5;
     pub const CMP_SREG: u16 = 1;
     pub const CMP_OP: u16 = 2;
     pub const CMP_DATA: u16 = 3;

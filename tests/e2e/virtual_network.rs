@@ -6,7 +6,7 @@ use std::time::Duration;
 
 const SCRIPT: &str = include_str!("../guests/virtual_network.py");
 
-seccomp_test!(bridges_routes_and_rules_behave_as_on_linux, ignore = "needs ip and iptables", |scene| {
+seccomp_test!(bridges_routes_and_rules_behave_as_on_linux, ignore = "needs ip, iptables and nft", |scene| {
     scene.write("virtual_network.py", SCRIPT);
     let command = "unshare -Urn python3 virtual_network.py";
     assert_eq!(scene.host_shell(command).output(), "passed");
@@ -14,7 +14,7 @@ seccomp_test!(bridges_routes_and_rules_behave_as_on_linux, ignore = "needs ip an
 });
 
 #[test]
-#[ignore = "needs ip and iptables"]
+#[ignore = "needs ip, iptables and nft"]
 fn they_come_back_from_a_snapshot() {
     Scene::as_self("seccomp", |scene| {
         scene.write("virtual_network.py", SCRIPT);

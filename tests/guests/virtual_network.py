@@ -274,6 +274,36 @@ def rules_are_listed_and_checked():
         succeed(f"iptables-nft {change}")
 
 
+def nft_has_sets_and_maps():
+    ruleset = """table inet test {
+        set refused { type ipv4_addr; flags interval; elements = { 127.0.1.0/24, 127.0.3.1-127.0.3.5 } }
+        chain unreachable { reject with icmpx host-unreachable; }
+        chain filtering {
+            type filter hook output priority filter; policy accept;
+            ip daddr @refused tcp dport != { 22, 443 } reject with icmpx no-route
+            ip daddr . tcp dport vmap { 127.0.2.1 . 80 : jump unreachable, 127.0.2.2 . 80 : accept }
+        }
+        chain translating {
+            type nat hook output priority -100; policy accept;
+            dnat ip to tcp dport map { 7000 : 127.0.0.9 }
+        }
+    }"""
+    succeed("nft -f -", ruleset)
+    listed = succeed("nft list table inet test")
+    assert listed.replace(";", "").split() == ruleset.replace(";", "").split(), listed
+    assert error_of(router, ("127.0.1.7", 80)) == error_of(router, ("127.0.3.5", 80)) == "ENETUNREACH"
+    assert error_of(router, ("127.0.1.7", 22)) == "ECONNREFUSED"
+    assert error_of(router, ("127.0.2.1", 80)) == "EHOSTUNREACH"
+    assert connect(router, ("127.0.3.6", 80), at_router) and connect(router, ("127.0.2.2", 80), at_router)
+    with new_socket(router, port=7000) as server:
+        assert connect(router, ("127.0.0.2", 7000), server)[1] == "127.0.0.9"
+    succeed("nft delete element inet test refused { 127.0.1.0/24 }")
+    assert connect(router, ("127.0.1.7", 80), at_router)
+    refuses("nft delete set inet test refused", "busy")
+    refuses("nft delete chain inet test unreachable", "busy")
+    succeed("nft -f -", "flush chain inet test filtering; delete chain inet test unreachable; delete set inet test refused")
+
+
 def a_socket_keeps_to_its_device():
     with new_socket(router, socket.SOCK_STREAM) as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"far")
@@ -305,6 +335,7 @@ a_router_forwards_only_when_told()
 nat_changes_addresses_both_ways()
 filters_drop_and_reject()
 rules_are_listed_and_checked()
+nft_has_sets_and_maps()
 a_socket_keeps_to_its_device()
 a_veth_ends_with_either_namespace()
 print("passed")

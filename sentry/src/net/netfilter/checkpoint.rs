@@ -33,7 +33,10 @@ impl NetfilterRecord {
         let messages = ruleset.tables.iter().flat_map(|table| {
             let (chains, rules) =
                 (ruleset.chain_messages(table, |_| true), ruleset.rule_messages(table, false, |_, _| true));
-            [ruleset.table_message(table)].into_iter().chain(chains).chain(rules)
+            let sets = table.sets.iter().flat_map(|set| {
+                [ruleset.set_message(table, set)].into_iter().chain(ruleset.element_messages(table, set.1))
+            });
+            [ruleset.table_message(table)].into_iter().chain(chains).chain(sets).chain(rules)
         });
         let save_flow = |flow: Flow| FlowRecord {
             is_ping: flow.original.transport == Transport::Ping,

@@ -1,12 +1,15 @@
 //! The requests of nf_tables that read a ruleset.
 
 use super::ruleset::{Chain, Rule, Ruleset, Table};
+use super::set::Set;
 use crate::prelude::*;
 use abi::netfilter::expression::{ACCEPT, DROP, LIST_ELEMENT};
 use abi::netfilter::{message::*, *};
 use abi::netlink::{Attributes, Message};
 
 const GENERATION_ID: u16 = 1;
+/// So many fit in one attribute.
+const ELEMENTS_IN_MESSAGE: usize = 16;
 
 fn with_user_data(message: Message, kind: u16, data: &[u8]) -> Message {
     if data.is_empty() { message } else { message.with(kind, data) }
@@ -24,6 +27,29 @@ impl Ruleset {
             .with_be64(table::HANDLE, table.handle)
             .with_be32(table::FLAGS, table.flags);
         with_user_data(message, table::USER_DATA, &table.user_data)
+    }
+
+    pub(super) fn set_message(&self, table: &Table, (handle, set): (&u64, &Set)) -> Message {
+        let mut message = (self.message(NEW_SET, table.family).with_text(set::TABLE, &table.name))
+            .with_text(set::NAME, &set.name)
+            .with_be64(set::HANDLE, *handle)
+            .with_be32(set::FLAGS, set.flags)
+            .with_be32(set::KEY_LENGTH, set.key_length as u32);
+        message.body.extend(&*set.description);
+        message
+    }
+
+    pub(super) fn element_messages(&self, table: &Table, set: &Set) -> Vec<Message> {
+        let elements = Vec::from_iter(&*set.elements);
+        let messages = elements.chunks(ELEMENTS_IN_MESSAGE).map(|part| {
+            let list = part
+                .iter()
+                .fold(Message::nest(), |list, (key, it)| list.with_nest(LIST_ELEMENT, it.encode(key, table)));
+            (self.message(NEW_ELEMENTS, table.family).with_text(set::LIST_TABLE, &table.name))
+                .with_text(set::LIST_SET, &set.name)
+                .with_nest(set::LIST_ELEMENTS, list)
+        });
+        messages.collect()
     }
 
     /// Those of the table's chains that `is_wanted` chooses.
@@ -99,8 +125,19 @@ pub fn get(ruleset: &Ruleset, kind: u8, body: &[u8]) -> SysResult<Vec<Message>> 
         GET_RULE | GET_RULE_RESET => {
             tables.flat_map(|table| ruleset.rule_messages(table, kind == GET_RULE_RESET, is_wanted)).collect()
         }
+        GET_ELEMENTS if attributes.get(set::LIST_ELEMENTS).is_some() => {
+            return Err(unsupported("asking for one element of a set", EOPNOTSUPP));
+        }
+        GET_SET | GET_ELEMENTS => tables
+            .flat_map(|table| table.sets.iter().map(move |set| (table, set)))
+            .filter(|(_, (_, set))| has_name(set::NAME, &set.name))
+            .flat_map(|(table, set)| match kind {
+                GET_SET => vec![ruleset.set_message(table, set)],
+                _ => ruleset.element_messages(table, set.1),
+            })
+            .collect(),
         // None can be made.
-        GET_SET | GET_OBJECT | GET_FLOWTABLE => Vec::new(),
+        GET_OBJECT | GET_FLOWTABLE => Vec::new(),
         _ => return err(EINVAL),
     })
 }

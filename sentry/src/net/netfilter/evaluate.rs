@@ -2,8 +2,9 @@
 
 use super::Stop;
 use super::conntrack::{STATUS_DESTINATION_NAT, STATUS_SEEN_REPLY, STATUS_SOURCE_NAT};
-use super::expression::{Action, Field, Nat, NatKind, Operand, REGISTERS, Span, Verdict};
+use super::expression::{Action, Field, Found, Nat, NatKind, Operand, REGISTERS, Span, Verdict};
 use super::ruleset::{Chain, Rule, Table};
+use super::set::Value;
 use super::xtables::Test;
 use crate::auth::UserNamespace;
 use crate::net::device::{Interfaces, Link};
@@ -139,7 +140,7 @@ impl Evaluation<'_> {
         }
     }
 
-    fn run_rule(&mut self, rule: &Rule, registers: &mut Registers) -> Step {
+    fn run_rule(&mut self, table: &Table, rule: &Rule, registers: &mut Registers) -> Step {
         for expression in &rule.expressions {
             let goes_on = match &expression.action {
                 Action::Load(span, field) => {
@@ -160,6 +161,18 @@ impl Evaluation<'_> {
                         &Vec::from_iter(bytes.map(|((byte, mask), xor)| byte & mask ^ xor)),
                     );
                     true
+                }
+                Action::Lookup { set, source, outcome } => {
+                    let element = table.sets[set].find(&registers.0[source.clone()]);
+                    match (outcome, element.and_then(|element| element.value.as_ref())) {
+                        (Found::Test { is_inverted }, _) => element.is_some() != *is_inverted,
+                        (Found::Verdict, Some(Value::Verdict(verdict))) => return Step::Verdict(*verdict),
+                        (Found::Store(span), Some(Value::Bytes(value))) => {
+                            registers.store(span, value);
+                            true
+                        }
+                        _ => false,
+                    }
                 }
                 Action::Count(counter) => {
                     counter.add(self.packet.length());
@@ -199,7 +212,7 @@ impl Evaluation<'_> {
         for _ in 0..MAX_STEPS {
             match rules
                 .next()
-                .map_or(Step::Verdict(Verdict::Return), |rule| self.run_rule(rule, &mut registers))
+                .map_or(Step::Verdict(Verdict::Return), |rule| self.run_rule(table, rule, &mut registers))
             {
                 Step::End(outcome) => return outcome,
                 Step::Verdict(Verdict::Accept) => return Ok(None),

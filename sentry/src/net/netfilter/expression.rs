@@ -2,6 +2,7 @@
 
 use super::Hook;
 use super::ruleset::Table;
+use super::set::{Set, Values};
 use super::xtables::{self, Match};
 use crate::prelude::*;
 use abi::netfilter::expression::*;
@@ -40,6 +41,12 @@ pub enum Action {
         mask: Vec<u8>,
         xor: Vec<u8>,
     },
+    /// With a set's handle.
+    Lookup {
+        set: u64,
+        source: Span,
+        outcome: Found,
+    },
     Count(Counter),
     Match(Match),
     /// Clears the bits of the mask, and then flips those of the value.
@@ -51,6 +58,13 @@ pub enum Action {
     Nat(Nat),
     /// With the error for IPv4 and for IPv6.
     Reject([Errno; 2]),
+}
+
+/// What a lookup does with the element that it finds.
+pub enum Found {
+    Test { is_inverted: bool },
+    Verdict,
+    Store(Span),
 }
 
 pub enum Field {
@@ -84,6 +98,44 @@ pub enum Verdict {
     /// With a chain's handle.
     Jump(u64),
     Goto(u64),
+}
+
+impl Verdict {
+    pub fn parse(verdict: Attributes<'_>, table: &Table) -> SysResult<Self> {
+        let target = || {
+            let handle = table.chain_named(verdict.text(VERDICT_CHAIN))?;
+            Some(handle).filter(|handle| table.chains[handle].base.is_none()).or_errno(EOPNOTSUPP)
+        };
+        Ok(match verdict.be32(VERDICT_CODE).or_errno(EINVAL)? as i32 {
+            ACCEPT => Self::Accept,
+            DROP => Self::Drop,
+            CONTINUE | BREAK => Self::Break,
+            RETURN => Self::Return,
+            JUMP => Self::Jump(target()?),
+            GOTO => Self::Goto(target()?),
+            _ => return err(EINVAL),
+        })
+    }
+
+    pub fn target(self) -> Option<u64> {
+        if let Self::Jump(chain) | Self::Goto(chain) = self { Some(chain) } else { None }
+    }
+
+    pub fn encode(self, table: &Table) -> Message {
+        let code = match self {
+            Self::Accept => ACCEPT,
+            Self::Drop => DROP,
+            Self::Break => CONTINUE,
+            Self::Return => RETURN,
+            Self::Jump(_) => JUMP,
+            Self::Goto(_) => GOTO,
+        };
+        let (verdict, names) =
+            (Message::nest().with_be32(VERDICT_CODE, code as u32), self.target().into_iter());
+        let verdict =
+            names.fold(verdict, |nest, chain| nest.with_text(VERDICT_CHAIN, &table.chains[&chain].name));
+        Message::nest().with_nest(DATA_VERDICT, verdict)
+    }
 }
 
 pub enum Operand<T> {
@@ -196,19 +248,22 @@ impl Reader<'_> {
             let value = self.value(IMMEDIATE_DATA)?;
             return self.load(IMMEDIATE_DREG, value.len(), Field::Constant(value));
         };
-        let target = || {
-            let handle = table.chain_named(verdict.text(VERDICT_CHAIN))?;
-            Some(handle).filter(|handle| table.chains[handle].base.is_none()).or_errno(EOPNOTSUPP)
-        };
-        Ok(Action::Verdict(match verdict.be32(VERDICT_CODE).or_errno(EINVAL)? as i32 {
-            ACCEPT => Verdict::Accept,
-            DROP => Verdict::Drop,
-            CONTINUE | BREAK => Verdict::Break,
-            RETURN => Verdict::Return,
-            JUMP => Verdict::Jump(target()?),
-            GOTO => Verdict::Goto(target()?),
+        Verdict::parse(verdict, table).map(Action::Verdict)
+    }
+
+    fn lookup(self, table: &Table) -> SysResult<Action> {
+        let set = table.set_named(self.0, [LOOKUP_SET, LOOKUP_SET_ID])?;
+        let (Set { key_length, values, .. }, is_inverted) =
+            (&table.sets[&set], self.0.be32(LOOKUP_FLAGS) == Some(1));
+        let outcome = match (self.0.be32(LOOKUP_DREG), values) {
+            (None, _) => Found::Test { is_inverted },
+            (Some(0), Some(Values::Verdicts)) if !is_inverted => Found::Verdict,
+            (Some(_), Some(Values::Bytes(length))) if !is_inverted => {
+                Found::Store(self.span(LOOKUP_DREG, *length)?)
+            }
             _ => return err(EINVAL),
-        }))
+        };
+        Ok(Action::Lookup { set, source: self.span(LOOKUP_SREG, *key_length)?, outcome })
     }
 
     fn payload(self) -> SysResult<Action> {
@@ -305,6 +360,7 @@ impl Reader<'_> {
         let own_address = |kind, ports| Action::Nat(Nat { kind, family: FAMILY_INET, address: None, ports });
         match name {
             "immediate" => self.immediate(table),
+            "lookup" => self.lookup(table),
             "payload" => self.payload(),
             "meta" => self.meta(),
             "ct" => self.conntrack(),
@@ -346,17 +402,17 @@ impl Expression {
 
     /// `resets` zeroes a counter.
     pub fn encode(&self, table: &Table, resets: bool) -> Message {
-        // The chain may have been renamed.
-        let leading_to = |code: i32, chain| {
-            let verdict = Message::nest().with_be32(VERDICT_CODE, code as u32);
-            let data = Message::nest()
-                .with_nest(DATA_VERDICT, verdict.with_text(VERDICT_CHAIN, &table.chains[chain].name));
-            Message::nest().with_be32(IMMEDIATE_DREG, 0).with_nest(IMMEDIATE_DATA, data)
-        };
         let data = match &self.action {
             Action::Count(counter) => counter.encode(resets),
-            Action::Verdict(Verdict::Jump(chain)) => leading_to(JUMP, chain),
-            Action::Verdict(Verdict::Goto(chain)) => leading_to(GOTO, chain),
+            // Its chain may have been renamed, and an anonymous set is given its name here.
+            Action::Verdict(verdict) if verdict.target().is_some() => {
+                Message::nest().with_be32(IMMEDIATE_DREG, 0).with_nest(IMMEDIATE_DATA, verdict.encode(table))
+            }
+            Action::Lookup { set, .. } => Attributes(&self.data)
+                .filter(|(kind, _)| ![LOOKUP_SET, LOOKUP_SET_ID].contains(kind))
+                .fold(Message::nest().with_text(LOOKUP_SET, &table.sets[set].name), |nest, (kind, value)| {
+                    nest.with(kind, value)
+                }),
             _ => Message::new(0, &self.data[..]),
         };
         Message::nest().with_text(NAME, &self.name).with_nest(DATA, data)

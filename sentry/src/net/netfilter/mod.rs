@@ -8,6 +8,7 @@ mod evaluate;
 mod expression;
 mod pass;
 mod ruleset;
+mod set;
 mod transaction;
 mod xtables;
 

@@ -1,9 +1,11 @@
 //! The tables, chains and rules of one network namespace. A ruleset that is in use changes only in its counters.
 
 use super::Hook;
-use super::expression::{Action, Counter, Expression, Verdict};
+use super::expression::{Action, Counter, Expression};
+use super::set::Set;
 use crate::base::Charge;
 use crate::prelude::*;
+use abi::netlink::Attributes;
 use std::collections::BTreeMap;
 
 /// `NFT_JUMP_STACK_SIZE`
@@ -25,9 +27,12 @@ pub struct Table {
     pub handle: u64,
     pub flags: u32,
     pub user_data: Vec<u8>,
-    /// Of its chains and rules.
+    /// Of its chains, rules and sets.
     pub last_handle: u64,
     pub chains: BTreeMap<u64, Chain>,
+    pub sets: BTreeMap<u64, Set>,
+    /// During a transaction: the handles of the sets that it has made, by the ids that it gave them.
+    pub set_ids: BTreeMap<u32, u64>,
     pub _charge: Arc<Charge>,
 }
 
@@ -86,13 +91,19 @@ impl Chain {
     /// The chain that each jump or goto leads to.
     pub fn targets(&self) -> impl Iterator<Item = u64> {
         self.actions().filter_map(|action| match action {
-            Action::Verdict(Verdict::Jump(chain) | Verdict::Goto(chain)) => Some(*chain),
+            Action::Verdict(verdict) => verdict.target(),
             _ => None,
         })
     }
+
+    /// The set that each lookup is in.
+    pub fn sets(&self) -> impl Iterator<Item = u64> {
+        self.actions()
+            .filter_map(|action| if let Action::Lookup { set, .. } = action { Some(*set) } else { None })
+    }
 }
 
-/// What a chain and those that it leads to ask of a base chain.
+/// What a chain or a map, and the chains that it leads to ask of a base chain.
 #[derive(Clone, Copy)]
 struct Needs {
     depth: usize,
@@ -107,12 +118,24 @@ impl Table {
         self.chains.iter().find(|(_, chain)| chain.name == name).map(|(handle, _)| *handle).or_errno(ENOENT)
     }
 
-    /// How many rules lead to each chain.
+    /// The set that one of these attributes names, the second by the id that this transaction gave it.
+    pub fn set_named(&self, attributes: Attributes<'_>, [name, id]: [u16; 2]) -> SysResult<u64> {
+        let named = self
+            .sets
+            .iter()
+            .find(|(_, set)| attributes.text(name) == Some(&set.name))
+            .map(|(handle, _)| handle);
+        let handle = named.or(attributes.be32(id).and_then(|id| self.set_ids.get(&id)));
+        handle.copied().filter(|handle| self.sets.contains_key(handle)).or_errno(ENOENT)
+    }
+
+    /// How many rules and elements lead to each chain.
     pub fn references(&self) -> BTreeMap<u64, usize> {
         let mut counts = BTreeMap::new();
         self.chains
             .values()
             .flat_map(Chain::targets)
+            .chain(self.sets.values().flat_map(Set::targets))
             .for_each(|chain| *counts.entry(chain).or_default() += 1);
         counts
     }
@@ -121,16 +144,25 @@ impl Table {
         if let Some(needs) = known.get(&handle) {
             return Ok(*needs);
         }
-        let chain = self.chains.get(&handle).filter(|_| level <= MAX_DEPTH).or_errno(EMLINK)?;
+        if level > 2 * MAX_DEPTH {
+            return err(EMLINK);
+        }
+        let (chain, set) = (self.chains.get(&handle), self.sets.get(&handle));
         let mut needs = Needs { depth: 0, hooks: u8::MAX, nat: false };
-        for action in chain.actions() {
+        for action in chain.into_iter().flat_map(Chain::actions) {
             needs.hooks &= action.hooks();
             needs.nat |= matches!(action, Action::Nat(_));
         }
-        for target in chain.targets() {
-            let Needs { depth, hooks, nat } = self.needs(target, level + 1, known)?;
-            needs =
-                Needs { depth: needs.depth.max(depth + 1), hooks: needs.hooks & hooks, nat: needs.nat | nat };
+        let targets =
+            chain.into_iter().flat_map(Chain::targets).chain(set.into_iter().flat_map(Set::targets));
+        let sets = chain.into_iter().flat_map(Chain::sets);
+        for (next, step) in targets.map(|target| (target, 1)).chain(sets.map(|set| (set, 0))) {
+            let Needs { depth, hooks, nat } = self.needs(next, level + 1, known)?;
+            needs = Needs {
+                depth: needs.depth.max(depth + step),
+                hooks: needs.hooks & hooks,
+                nat: needs.nat | nat,
+            };
         }
         known.insert(handle, needs);
         Ok(needs)

@@ -1,5 +1,7 @@
 //! The requests of nf_tables that change a ruleset. A batch of them works on a copy, which then takes its place.
 
+mod sets;
+
 use super::Hook;
 use super::expression::{Counter, Expression};
 use super::ruleset::{BaseChain, Chain, Rule, Ruleset, Table};
@@ -16,7 +18,7 @@ const MAX_USER_DATA: usize = 256;
 const MAX_EXPRESSIONS: usize = 128;
 /// Of a rule's expressions, as attributes.
 const MAX_RULE_SIZE: usize = 16 << 10;
-/// Of tables, and of the chains in one.
+/// Of tables, and of the chains and of the sets in one.
 const MAX_TABLES: usize = 256;
 const MAX_CHAINS: usize = 4096;
 /// Of rules in one chain.
@@ -132,17 +134,22 @@ impl<'a> Transaction<'a> {
             DELETE_TABLE | DESTROY_TABLE => self.delete_table(request),
             DELETE_CHAIN | DESTROY_CHAIN => self.delete_chain(request),
             DELETE_RULE | DESTROY_RULE => self.delete_rule(request),
-            _ => Err(unsupported("the sets, objects and flowtables of nf_tables", EOPNOTSUPP)),
+            NEW_SET => self.new_set(request),
+            DELETE_SET | DESTROY_SET => self.delete_set(request),
+            NEW_ELEMENTS | DELETE_ELEMENTS => self.change_elements(request, kind == NEW_ELEMENTS),
+            _ => Err(unsupported("the objects and flowtables of nf_tables", EOPNOTSUPP)),
         };
         match (kind, outcome) {
-            (DESTROY_TABLE | DESTROY_CHAIN | DESTROY_RULE, Err(ENOENT)) => Ok(()),
+            (DESTROY_TABLE | DESTROY_CHAIN | DESTROY_RULE | DESTROY_SET, Err(ENOENT)) => Ok(()),
             _ => outcome,
         }
     }
 
     pub fn commit(self) -> SysResult<Ruleset> {
         let (mut ruleset, mut hooked) = (self.ruleset, Vec::new());
-        for (place, table) in ruleset.tables.iter().enumerate() {
+        for (place, table) in ruleset.tables.iter_mut().enumerate() {
+            table.set_ids.clear();
+            table.drop_unbound_sets();
             table.validate()?;
             let chains = table.chains.iter().filter(|_| table.flags & table::FLAG_DORMANT == 0);
             hooked.extend(
@@ -186,6 +193,8 @@ impl<'a> Transaction<'a> {
             user_data: request.user_data(table::USER_DATA)?,
             last_handle: 0,
             chains: BTreeMap::new(),
+            sets: BTreeMap::new(),
+            set_ids: BTreeMap::new(),
             _charge: self.charge(request)?.into(),
             handle: request.new_handle(table::HANDLE, &mut self.ruleset.last_handle),
         };
@@ -247,8 +256,9 @@ impl<'a> Transaction<'a> {
         let named = || table.chain_named(request.attributes.text(chain::NAME));
         let handle = request.handle(chain::HANDLE).map_or_else(named, Ok)?;
         let is_kept = request.flags & flag::NOT_RECURSIVE != 0 && !chain_in(table, handle)?.rules.is_empty();
-        let mut others = table.chains.iter().filter(|(other, _)| **other != handle);
-        if is_kept || others.any(|(_, chain)| chain.targets().any(|target| target == handle)) {
+        table.drop_unbound_sets();
+        let own = chain_in(table, handle)?.targets().filter(|target| *target == handle).count();
+        if is_kept || table.references().get(&handle).is_some_and(|count| *count > own) {
             return err(EBUSY);
         }
         table.chains.remove(&handle).map(drop).or_errno(ENOENT)
