@@ -97,15 +97,13 @@ static long stat_field(const char *path, int number) {
   return atol(next);
 }
 
-static void *touch_pages(void *unused) {
-  char *pages = OK(mmap(0, 200 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
-  return memset(pages, 1, 200 * PAGE);
-}
-
 TEST(stat_counts_page_faults) {
   long before = stat_field("/proc/self/stat", 10);
   pthread_t thread;
-  touch_pages(0);
+  char *pages = OK(mmap(0, 200 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  // One huge page would take one fault.
+  madvise(pages, 200 * PAGE, MADV_NOHUGEPAGE);
+  memset(pages, 1, 200 * PAGE);
   CHECK(stat_field("/proc/self/stat", 10) >= before + 200);
   EQUAL(pthread_create(&thread, 0, wait_for_ever, 0), 0);
   CHECK(stat_field("/proc/self/stat", 10) >= before + 200 && stat_field("/proc/thread-self/stat", 10) >= 200);
