@@ -51,3 +51,28 @@ test!(paths_resolve_as_on_linux_in_each_file_system_and_layer, |scene| {
         assert_eq!(scene.host_shell(SNAPSHOT).output(), result);
     }
 });
+
+// Each round's upper layer is a lower one in the next.
+seccomp_test!(an_overlay_and_its_upper_layer_change_as_on_linux, |scene| {
+    prepare(scene);
+    let script = format!(
+        "mount -t tmpfs none /tmp; cp guest /tmp; cd /tmp; ({TREE}); mkdir merged; lowers=tree
+        for seed in 11 12 13; do
+            mkdir upper$seed work$seed
+            mount -t overlay -o userxattr,lowerdir=$lowers,upperdir=upper$seed,workdir=work$seed none merged
+            ./guest $seed merged; find merged upper$seed -printf '%p %y %m %l\\n' | sort
+            umount merged; lowers=upper$seed:$lowers
+        done"
+    );
+    scene.write("rounds", script);
+    let (command, probe) =
+        ("unshare -Urm sh -e rounds", "import os; os.setxattr(\"/tmp\", \"user.a\", b\"\")");
+    if scene
+        .host_shell(&format!("unshare -Urm sh -c 'mount -t tmpfs none /tmp; python3 -c \"$0\"' '{probe}'"))
+        .status
+        != Some(0)
+    {
+        return skip("overlays: this host's tmpfs has no user attributes");
+    }
+    assert_same(&scene.shell(command), &scene.host_shell(command).output(), "overlay");
+});
