@@ -67,6 +67,21 @@ TEST(a_mount_cannot_be_moved_out_of_a_shared_one) {
   CHECK(has("peer/c/marker"));
 }
 
+TEST(a_namespace_can_be_kept_by_its_file_in_an_earlier_one) {
+  // Linux may number namespaces in order only on one CPU.
+  cpu_set_t one = {0};
+  CPU_SET(OK(sched_getcpu()), &one), OK(sched_setaffinity(0, sizeof one, &one)), set_up();
+  close(file_with("kept", "")), close(file_with("first/kept", "")), bind_mount("first", "peer");
+  FAILS(mount("/proc/self/ns/mnt", "kept", 0, MS_BIND, 0), EINVAL);
+  char path[64], *top = getcwd(0, 0);
+  pid_t child = CHILD(OK(unshare(CLONE_NEWNS)), mount_marker("inside"), raise(SIGSTOP));
+  await_state(child, 'T'), sprintf(path, "/proc/%d/ns/mnt", child);
+  FAILS(mount(path, "first/kept", 0, MS_BIND, 0), EINVAL), OK(mount(path, "kept", 0, MS_BIND, 0));
+  kill(child, SIGKILL), reap(child);
+  EQUAL(reap(CHILD(OK(unshare(CLONE_NEWNS)), CHECK(!strstr(text_of("/proc/self/mounts"), "/kept nsfs")))), 0);
+  CHECK(!has("inside/marker")), OK(setns(OK(open("kept", O_RDONLY)), CLONE_NEWNS)), OK(chdir(top)), CHECK(has("inside/marker"));
+}
+
 TEST(a_mount_can_be_put_beneath_another) {
   enum { BENEATH = 0x200 };
   set_up();

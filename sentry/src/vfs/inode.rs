@@ -43,9 +43,9 @@ pub trait FileSystem: Any + Send + Sync {
         false
     }
 
-    /// Called before an inode's `own_file_system` is bind-mounted.
-    fn check_bindable(&self) -> SysResult<()> {
-        Ok(())
+    /// For the file of a mount namespace: the number of the namespace that it keeps alive.
+    fn held_mount_namespace(&self) -> Option<u64> {
+        None
     }
 
     /// syncfs(2)

@@ -58,6 +58,11 @@ fn is_bindable(mount: &Mount) -> bool {
     !mount.flags().contains(MountFlags::UNBINDABLE)
 }
 
+/// Such a mount is never copied to another namespace.
+pub(super) fn holds_namespace(mount: &Mount) -> bool {
+    mount.fs().held_mount_namespace().is_some()
+}
+
 fn has_shared_parent(mount: &Mount) -> bool {
     mount.mount_point().is_some_and(|point| point.mount.is_shared())
 }
@@ -115,7 +120,7 @@ impl MountNamespace {
 
     pub(super) fn copy(&self, task: &dyn VfsCaller, ns: NsCommon) -> SysResult<(Arc<Self>, Copies)> {
         let _guard = self.vfs().mount_lock.lock();
-        let copies = copy_tree(task, &self.base.root(), |_| true)?;
+        let copies = copy_tree(task, &self.base.root(), |mount| !holds_namespace(mount))?;
         if ns.owner() != self.ns.owner() {
             for (_, copy) in &copies {
                 copy.lock_down();
@@ -141,10 +146,18 @@ impl MountNamespace {
         if new.flags().contains(MountFlags::RDONLY) && is_shown(true) { Ok(()) } else { err(EPERM) }
     }
 
+    /// A namespace may hold the files only of later ones, so that none keeps itself alive.
+    fn may_hold(&self, tree: &Arc<Mount>) -> bool {
+        tree.subtree()
+            .iter()
+            .filter_map(|mount| mount.fs().held_mount_namespace())
+            .all(|it| it > self.ns.number)
+    }
+
     pub fn attach(&self, task: &dyn VfsCaller, mount: &Arc<Mount>, target: VfsPath) -> SysResult<()> {
         let _guard = self.lock_for(&[&target])?;
         check_mount_point(&target, mount.root.kind)?;
-        graft(task, mount, target)
+        if self.may_hold(mount) { graft(task, mount, target) } else { err(EINVAL) }
     }
 
     pub fn bind(
@@ -169,7 +182,6 @@ impl MountNamespace {
         recursive: bool,
     ) -> SysResult<Arc<Mount>> {
         let mount = if let Some(fs) = source.inode().clone().own_file_system() {
-            fs.check_bindable()?;
             Mount::new(task, fs.clone(), fs.name().as_bytes(), MountFlags::empty())?
         } else {
             let _guard = self.lock_for(&[source])?;
@@ -284,6 +296,9 @@ impl MountNamespace {
         check_mount_point(&target, source.kind())?;
         if target.mount.ancestry().any(|above| Arc::ptr_eq(&above, mount)) {
             return err(if beneath && Arc::ptr_eq(&target.mount, mount) { EINVAL } else { ELOOP });
+        }
+        if !self.may_hold(mount) {
+            return err(ELOOP);
         }
         if !beneath {
             return graft(task, mount, target);

@@ -3,7 +3,7 @@
 //! Events pass among the members of a shared group, and down to the groups whose master it is. A group that has
 //! lost its members still passes them down, so nothing has to be relinked when a mount goes.
 
-use super::namespace::copy_tree;
+use super::namespace::{copy_tree, holds_namespace};
 use super::{Mount, VfsPath};
 use crate::base::Charge;
 use crate::prelude::*;
@@ -227,6 +227,9 @@ fn copies_for(
     if receivers.iter().map(|(parents, ..)| parents.len().max(1) * tree.len()).sum::<usize>() > MAX_COPIES {
         return err(ENOSPC);
     }
+    if holds_namespace(source) && receivers.iter().any(|(parents, ..)| !parents.is_empty()) {
+        return err(EINVAL);
+    }
     tree.values().try_for_each(|mount| mount.make_shared(task))?;
 
     // For each receiving group, the group that the copies of each mount of the tree join.
@@ -239,7 +242,7 @@ fn copies_for(
         let level = tree.values().map(|mount| Ok((mount.id, group_for(mount)?)));
         let level = level.collect::<SysResult<BTreeMap<_, _>>>()?;
         for parent in parents {
-            let pairs = copy_tree(task, &source.root(), |_| true)?;
+            let pairs = copy_tree(task, &source.root(), |mount| !holds_namespace(mount))?;
             for (original, copy) in &pairs {
                 copy.join(level[&original.id].clone());
                 if group.confinement > origin {

@@ -6,6 +6,7 @@ use crate::kernel::prelude::*;
 use crate::vfs::{self, Attributes, File, FileOps, FileSystem, Inode, InodeId, Io, Permissions, VfsPath};
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::raw::general::NSFS_MAGIC;
+use std::cell::RefCell;
 
 const GET_OWNER: u32 = 0xb701;
 const GET_PARENT: u32 = 0xb702;
@@ -57,6 +58,23 @@ impl NamespaceFile {
             .cloned()
             .map(Namespace::User)
             .or_errno(EPERM)
+    }
+}
+
+impl Drop for NamespaceFile {
+    /// Iterative, because a guest can mount each namespace's file in another, deeply enough to overflow the stack.
+    fn drop(&mut self) {
+        // `Some` while this thread is in the loop below.
+        thread_local!(static PENDING: RefCell<Option<Vec<Namespace>>> = const { RefCell::new(None) });
+        let Namespace::Mount(mounts) = &self.namespace else { return };
+        let stand_in = Namespace::User(mounts.ns.owner().clone());
+        let held = std::mem::replace(&mut self.namespace, stand_in);
+        let is_outermost = PENDING.with_borrow(Option::is_none);
+        PENDING.with_borrow_mut(|pending| pending.get_or_insert_default().push(held));
+        if is_outermost {
+            while PENDING.with_borrow_mut(|pending| pending.as_mut()?.pop()).is_some() {}
+            PENDING.set(None);
+        }
     }
 }
 
@@ -130,12 +148,8 @@ impl FileSystem for NamespaceFile {
         "nsfs"
     }
 
-    fn check_bindable(&self) -> SysResult<()> {
-        // Mount namespaces could then keep each other alive.
-        if self.namespace.kind() == NamespaceKind::Mount {
-            return Err(unsupported("mounting the file of a mount namespace", EINVAL));
-        }
-        Ok(())
+    fn held_mount_namespace(&self) -> Option<u64> {
+        (self.namespace.kind() == NamespaceKind::Mount).then(|| self.namespace.number())
     }
 
     fn root(&self) -> Arc<dyn Inode> {
