@@ -108,7 +108,8 @@ seccomp_test!(podman_runs_containers_and_builds_images, |scene| {
 
 // The engines are the host's, and their data is on the image's disk.
 seccomp_test!(both_engines_keep_overlays_in_the_layer_over_an_image, |scene| {
-    let links = "for it in bin lib lib64 sbin; do /busybox ln -s usr/$it /$it; done; /busybox mkdir /tmp";
+    let links =
+        "for it in bin lib lib64 sbin; do /busybox ln -s usr/$it /$it; done; /busybox mkdir -p /tmp /var/tmp";
     let user = "echo root:x:0:0::/root:/bin/sh >/etc/passwd";
     scene.make_directory("base");
     scene.write_program("base/busybox", std::fs::read("/usr/bin/busybox").unwrap());
