@@ -12,11 +12,13 @@ use abi::memory::PAGE_SIZE;
 use abi::poll::Events;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+type Text = (Vec<u8>, Charge);
+
 pub(super) struct ControlFile {
     node: Arc<Node>,
     control: &'static Control,
     pub opener: Arc<Credentials>,
-    pub text: Mutex<Option<Arc<(Vec<u8>, Charge)>>>,
+    pub text: Mutex<Option<Arc<Text>>>,
     /// For a file of events: its version when it was last read.
     pub seen: AtomicU64,
 }
@@ -37,7 +39,7 @@ impl ControlFile {
         if self.node.controls().any(|it| std::ptr::eq(it, self.control)) { Ok(()) } else { err(ENODEV) }
     }
 
-    pub fn keep(&self, text: Vec<u8>) -> SysResult<Arc<(Vec<u8>, Charge)>> {
+    pub fn keep(&self, text: Vec<u8>) -> SysResult<Arc<Text>> {
         let charge = self.node.kernel.budget.charge(text.len() as u64).or_errno(ENOMEM)?;
         Ok(self.text.lock().insert(Arc::new((text, charge))).clone())
     }
