@@ -39,15 +39,16 @@ def contents_and_attributes():
 
 @check
 def acls_and_flags():
-    GETFLAGS, SETFLAGS, NODUMP = 0x80086601, 0x40086602, struct.pack("i", 0x40)
+    GETFLAGS, SETFLAGS, NODUMP = 0x80086601, 0x40086602, 0x40
+    flags_of = lambda path: struct.unpack("i", fcntl.ioctl(os.open(path, os.O_RDONLY), GETFLAGS, bytes(4)))[0]
     entries = [(1, 7, -1), (2, 5, os.getuid()), (4, 0, -1), (0x10, 7, -1), (0x20, 0, -1)]
     acl = struct.pack("I", 2) + b"".join(struct.pack("HHi", *entry) for entry in entries)
     os.mkdir("marked"), os.setxattr("marked", "system.posix_acl_default", acl)
-    fcntl.ioctl(os.open("marked", os.O_RDONLY), SETFLAGS, NODUMP)
+    fcntl.ioctl(os.open("marked", os.O_RDONLY), SETFLAGS, struct.pack("i", flags_of("marked") | NODUMP))
     yield
     os.mkdir("marked/new")
     same(os.getxattr("marked/new", "system.posix_acl_access"), acl)
-    same(fcntl.ioctl(os.open("marked/new", os.O_RDONLY), GETFLAGS, bytes(4)), NODUMP)
+    same(flags_of("marked/new") & NODUMP, NODUMP)
 
 
 @check_in_child
