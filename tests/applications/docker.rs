@@ -31,6 +31,7 @@ const CONTAINERS: &str = r#"
         while :; do echo >>/work/ticks; sleep 0.1; done' >/dev/null
     until_true test -s ticks
     same "$(cat note) $(run --rm -v data:/data box cat /data/note)" 'shared kept'
+    same "$(run --rm -v "$PWD:/work:ro" box sh -c 'cat /work/note; touch /work/new 2>&- || echo no' | xargs)" 'shared no'
     same "$($engine exec web sh -c 'cd /sys/fs/cgroup; echo $(cat memory.max cpu.max pids.max)')" '67108864 50000 100000 20'
     same "$($engine diff web | grep -e vi -e new | sort | xargs)" 'A /new D /bin/vi'
     $engine stats --no-stream --format '{{.MemUsage}}' web | grep -E '^[1-9][0-9.]*[kKM]i?B / (64MiB|67.11MB)' >/dev/null

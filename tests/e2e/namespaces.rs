@@ -83,3 +83,13 @@ while libc.unshare(0x10000000) == 0:
 print(depth, errno.errorcode[ctypes.get_errno()])";
     assert_eq!(scene.python(script), "33 ENOSPC");
 });
+
+seccomp_test!(only_the_guests_root_can_clear_a_shares_nosuid_and_none_its_ro, |scene| {
+    scene.make_directory("data");
+    let script =
+        "mkdir /tmp/a; mount --bind /data /tmp/a; try() { \"$@\" 2>/dev/null && echo done || echo refused; }
+        try unshare -Urm mount -o remount,bind,ro,suid /tmp/a
+        try mount -o remount,bind,ro,suid /tmp/a; try mount -o remount,bind,rw /tmp/a";
+    let outcome = scene.run(&["do", "--user", "0", "--ro", "data:/data", "sh", "-ec", script]);
+    assert_eq!(outcome.output(), "refused\ndone\nrefused");
+});

@@ -87,9 +87,13 @@ impl MountNamespace {
         self.base.listen()
     }
 
-    /// Keeps guests from unmounting the namespace's current mounts or loosening their flags.
+    /// Keeps guests from unmounting the namespace's current mounts or loosening their flags. The guest's root may clear
+    /// `nosuid`, which protects only that root. runc does so when it makes a volume read-only.
     pub fn lock_down(&self) {
-        self.base.subtree().iter().for_each(|mount| mount.lock_down());
+        for mount in self.base.subtree() {
+            mount.lock_down();
+            mount.inherited_flags.lock().iter_mut().for_each(|flags| flags.remove(MountFlags::NOSUID));
+        }
     }
 
     pub fn mount_of(&self, device: abi::file::DeviceId) -> Option<Arc<Mount>> {
