@@ -104,6 +104,9 @@ pub mod set {
     pub const ID: u16 = 10;
     pub const USER_DATA: u16 = 13;
     pub const HANDLE: u16 = 16;
+    pub const EXPRESSION: u16 = 17;
+    pub const EXPRESSIONS: u16 = 18;
+    pub const DESCRIPTION_SIZE: u16 = 1;
     pub const LIST_TABLE: u16 = 1;
     pub const LIST_SET: u16 = 2;
     pub const LIST_ELEMENTS: u16 = 3;

@@ -95,7 +95,7 @@ TEST(each_option_that_is_read_can_be_set_back) {
   static const int options[][2] = {
       {SOL_SOCKET, SO_BINDTODEVICE}, {SOL_SOCKET, SO_LINGER},       {SOL_SOCKET, SO_RCVTIMEO},       {SOL_SOCKET, SO_RCVLOWAT},
       {SOL_SOCKET, SO_PRIORITY},     {IPPROTO_IP, IP_OPTIONS},      {IPPROTO_IP, IP_TOS},            {IPPROTO_IP, IP_TTL},
-      {IPPROTO_TCP, TCP_MAXSEG},     {IPPROTO_TCP, TCP_CONGESTION}, {IPPROTO_TCP, TCP_LINGER2},      {IPPROTO_TCP, TCP_SYNCNT},
+      {IPPROTO_TCP, TCP_KEEPCNT},    {IPPROTO_TCP, TCP_CONGESTION}, {IPPROTO_TCP, TCP_LINGER2},      {IPPROTO_TCP, TCP_SYNCNT},
       {IPPROTO_TCP, TCP_KEEPIDLE},   {IPPROTO_TCP, TCP_FASTOPEN},   {IPPROTO_TCP, TCP_WINDOW_CLAMP}, {IPPROTO_TCP, TCP_NOTSENT_LOWAT}};
   int fd = OK(socket(AF_INET, SOCK_STREAM, 0));
   for (size_t i = 0; i < sizeof options / sizeof *options; i++) {
@@ -125,4 +125,18 @@ TEST(a_datagram_tells_where_it_was_sent) {
   OK(setsockopt(fd, IPPROTO_IP, IP_RECVORIGDSTADDR, &(int){1}, sizeof(int)));
   OK(sendto(fd, "", 0, 0, (void *)&address, sizeof address)), OK(recvmsg(fd, &message, 0));
   CHECK(control.header.cmsg_type == IP_ORIGDSTADDR && control.to.sin_port == address.sin_port);
+}
+
+TEST(what_is_sent_with_more_to_come_arrives_with_the_rest_or_in_time) {
+  struct sockaddr_in address;
+  int listener = bound(SOCK_STREAM, &address), client = OK(socket(AF_INET, SOCK_STREAM, 0));
+  OK(listen(listener, 1)), OK(connect(client, (void *)&address, sizeof address));
+  int server = OK(accept(listener, NULL, NULL));
+  char text[8];
+  OK(send(client, "ab", 2, MSG_MORE)), OK(send(client, "c", 1, 0));
+  EQUAL(recv(server, text, 3, MSG_WAITALL), 3);
+  OK(send(client, "de", 2, MSG_MORE));
+  EQUAL(recv(server, text, sizeof text, 0), 2);
+  OK(send(client, "f", 1, MSG_MORE)), close(client);
+  EQUAL(recv(server, text, sizeof text, 0), 1);
 }

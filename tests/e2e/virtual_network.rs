@@ -82,3 +82,28 @@ seccomp_test!(
         assert_eq!(outcome.output(), "hello\nfailed\nhello");
     }
 );
+
+seccomp_test!(a_packet_that_meets_too_many_rules_is_dropped, ignore = "needs ip and nft", |scene| {
+    let chain = |level: u32| format!("chain c{level} {{ {} }}\n", format!("jump c{};", level + 1).repeat(20));
+    let chains: String = (0..10).rev().map(chain).collect();
+    scene.write("rules", format!("table ip t {{ chain c10 {{ }}\n{chains} chain o {{ type filter hook output priority 0; jump c0; }}\n}}"));
+    let script = "PATH=$PATH:/usr/sbin; unshare -Urn bash -c 'ip link set lo up; nft -f rules; echo >/dev/udp/127.0.0.1/9' 2>&1 || :";
+    assert!(scene.shell(script).contains("Operation not permitted"));
+});
+
+seccomp_test!(
+    a_full_routing_table_comes_back_from_a_snapshot,
+    ignore = "needs ip, curl and openssl",
+    |scene| {
+        let routes: String =
+            (0..1024).map(|it| format!("route add blackhole 10.{}.{}.0/24\n", it / 256, it % 256)).collect();
+        scene.write(
+            "batch",
+            format!("link add eth0 up type bridge\n{routes}address add 172.20.0.1/24 dev eth0\n"),
+        );
+        let script = "PATH=$PATH:/usr/sbin; cloison do --user 0 --detach --name base >&2; cloison exec base -- ip -batch batch
+        cloison snapshot save base full >&2
+        cloison do --from full --publish 8000:80 -- sh -c 'ip route | grep -c -e black -e 172.20; ls /sys/class/net'";
+        assert_eq!(in_world(scene, script).output(), "1025\neth0\neth1\nlo");
+    }
+);

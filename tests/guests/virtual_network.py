@@ -152,6 +152,29 @@ def links_and_routes_are_listed():
     assert error_of(router, ("10.9.0.1", 80)) == "EHOSTUNREACH"
 
 
+def an_address_keeps_its_prefix_scope_and_label():
+    ip("link add d0 up type bridge; address add 10.4.0.1/24 dev d0 scope host label d0:1; address add 10.4.0.1/16 dev d0")
+    ip("address delete 10.4.0.1/16 dev d0; route add 10.5.0.0/24 dev far src 10.4.0.1")
+    (left,) = json.loads(succeed("ip -4 -json address show d0"))[0]["addr_info"]
+    assert (left["prefixlen"], left["scope"], left["label"]) == (24, "host", "d0:1"), left
+    ip("link delete d0")
+    assert "10.5.0.0" not in succeed("ip route")
+
+
+def a_write_needs_the_rights_of_the_sockets_opener():
+    header, capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, capabilities) == 0
+    effective, capabilities[0] = capabilities[0], 0
+    assert libc.capset(header, capabilities) == 0
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+        capabilities[0] = effective
+        assert libc.capset(header, capabilities) == 0
+        raise_loopback = struct.pack("IHHII4xIII", 32, 19, 5, 0, 0, 1, 1, 1)
+        netlink.send(raise_loopback)
+        netlink.sendto(raise_loopback, (0, 0))
+        assert [struct.unpack_from("i", netlink.recv(999), 16)[0] for _ in range(2)] == [-errno.EPERM, 0]
+
+
 def a_bridge_joins_its_ports():
     assert connect(a, ("10.1.0.3", 80), at_b) == ("10.1.0.2", "10.1.0.3")
     assert connect(a, ("10.1.0.1", 80), at_router) == ("10.1.0.2", "10.1.0.1")
@@ -328,6 +351,8 @@ def a_veth_ends_with_either_namespace():
 
 
 links_and_routes_are_listed()
+an_address_keeps_its_prefix_scope_and_label()
+a_write_needs_the_rights_of_the_sockets_opener()
 a_bridge_joins_its_ports()
 ipv6_crosses_it_too()
 links_count_what_they_carry()

@@ -5,6 +5,8 @@ use gofer_protocol::net::protocol::Transport;
 use std::net::{IpAddr, SocketAddr};
 
 pub const DEFAULT_HOPS: u8 = 64;
+/// Chains that each jump to the next several times would run for ever, and under a lock that the whole sandbox needs.
+const MAX_STEPS: usize = 1 << 17;
 const SYN: u8 = 0x2;
 const ACK: u8 = 0x10;
 
@@ -24,6 +26,8 @@ pub struct Packet {
     /// How many bytes follow the transport's header.
     pub payload: usize,
     pub hops_left: u8,
+    /// How many more chains, rules and expressions it may meet.
+    pub steps_left: usize,
     /// These two last only within the namespace of the socket that sent it.
     pub mark: u32,
     pub owner: Option<Uid>,
@@ -58,7 +62,15 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
 
 impl Packet {
     pub fn new(tuple: Tuple, payload: usize) -> Self {
-        Self { tuple, is_answer: false, payload, hops_left: DEFAULT_HOPS, mark: 0, owner: None }
+        Self {
+            tuple,
+            is_answer: false,
+            payload,
+            hops_left: DEFAULT_HOPS,
+            steps_left: MAX_STEPS,
+            mark: 0,
+            owner: None,
+        }
     }
 
     fn transport_length(&self) -> usize {

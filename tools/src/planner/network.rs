@@ -12,10 +12,10 @@ use gofer::net::{Published, Reach, SavedSecrets, SecretConfig};
 use sentry::config::{MountConfig, MountSource};
 use std::net::SocketAddr;
 
-/// `None` if the policy lets nothing in or out, so that the sandbox needs no network gofer.
 /// Container engines take 127.0.0.53 for systemd-resolved, and give containers this file instead.
 const CONTAINERS_RESOLVER_FILE: &str = "/run/systemd/resolve/resolv.conf";
 
+/// `None` if the policy lets nothing in or out, so that the sandbox needs no network gofer.
 pub fn plan(policy: &Policy, saved: Option<&SavedSecrets>) -> Result<Option<NetworkPlan>> {
     let (publications, secrets) = (&policy.publish, &policy.secret);
     let filter = policy.filter.as_ref().map(parse_filter).transpose().context("filter")?.unwrap_or_default();

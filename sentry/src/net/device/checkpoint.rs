@@ -8,7 +8,7 @@ use super::{Devices, InterfaceAddress, Interfaces, LOOPBACK, Link, LinkId, LinkK
 use crate::checkpoint::*;
 use crate::net::NetNamespace;
 use crate::prelude::*;
-use abi::netlink::{IFF_UP, flag};
+use abi::netlink::{IFF_UP, UNICAST_ROUTE};
 use gofer_protocol::net::Cidr;
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -45,7 +45,7 @@ impl LoopbackRecord {
 #[derive(Default, Serialize, Deserialize)]
 pub struct DevicesRecord {
     links: Vec<LinkRecord>,
-    /// Without the loopback's, and those that the gofer shows.
+    /// Without those that the gofer shows.
     addresses: Vec<AddressRecord>,
     routes: Vec<RouteRecord>,
     conf_all: Vec<i32>,
@@ -88,6 +88,8 @@ struct AddressRecord {
     prefix: u8,
     broadcast: Option<Text<IpAddr>>,
     flags: u32,
+    scope: u8,
+    label: Option<ByteBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -150,6 +152,10 @@ impl LinkRecord {
                 return err(EINVAL);
             }
             LinkKind::Loopback => interfaces.rename(LOOPBACK, &self.name)?,
+            // The gofer gives its name.
+            LinkKind::Uplink(_) if !interfaces.links.contains_key(&self.ifindex) => {
+                interfaces.links.insert(self.ifindex, Link { index: self.ifindex, ..Link::new(kind, "") });
+            }
             _ => drop(interfaces.add_link(Link { index: self.ifindex, ..Link::new(kind, &self.name) })?),
         }
         let link = interfaces.link_mut(self.ifindex)?;
@@ -168,7 +174,7 @@ impl DevicesRecord {
             interfaces.links().filter_map(|link| LinkRecord::new(devices, link, saver)).collect();
         let kind_of = |index: u32| links.iter().find(|link| link.ifindex == index).map(|link| &link.kind);
         let is_guests = |index| kind_of(index).is_some_and(|it| !matches!(it, KindRecord::Uplink(_)));
-        let addresses = interfaces.addresses().filter(|own| own.link != LOOPBACK && is_guests(own.link));
+        let addresses = interfaces.addresses().filter(|own| is_guests(own.link));
         let routes = interfaces
             .routes
             .iter()
@@ -180,6 +186,8 @@ impl DevicesRecord {
                 prefix: own.block.prefix,
                 broadcast: own.broadcast.map(Text),
                 flags: own.flags,
+                scope: own.scope,
+                label: own.label.map(|label| label.to_vec().into()),
             })),
             routes: Vec::from_iter(routes.map(|route| RouteRecord {
                 destination: Text(route.destination.address),
@@ -214,6 +222,8 @@ impl DevicesRecord {
                 .for_each(|it| *it = BridgePort { bridge, hairpin, isolated });
         }
         let ip = |address: &Option<Text<IpAddr>>| address.as_ref().map(|address| address.0);
+        // Without links, it is an earlier release's record, which has only the loopback's.
+        interfaces.addresses.retain(|_| self.links.is_empty());
         for own in &self.addresses {
             let (link, block) = (own.ifindex, Cidr { address: own.address.0, prefix: own.prefix });
             interfaces.add_address(InterfaceAddress {
@@ -221,6 +231,8 @@ impl DevicesRecord {
                 block,
                 broadcast: ip(&own.broadcast),
                 flags: own.flags,
+                scope: own.scope,
+                label: own.label.as_ref().map(|label| label[..].try_into().or_errno(EINVAL)).transpose()?,
             })?;
         }
         interfaces.routes.clear();
@@ -230,13 +242,16 @@ impl DevicesRecord {
                 kind: it.r#type,
                 link: it.ifindex,
                 gateway: ip(&it.gateway),
-                // An uplink's addresses are not known yet.
-                source: ip(&it.source).filter(|source| interfaces.owner_of(*source).is_some()),
+                source: ip(&it.source),
                 metric: it.metric,
                 protocol: it.protocol,
                 is_uplinks: false,
             };
-            interfaces.add_route(route, true, flag::CREATE | flag::APPEND)?;
+            // What it needed when it was added may have gone since.
+            let has_link = route.kind != UNICAST_ROUTE || interfaces.link(route.link).is_ok();
+            interfaces
+                .routes
+                .push(Some(route).filter(|route| has_link && route.is_well_formed()).or_errno(EINVAL)?);
         }
         (interfaces.all, interfaces.default) =
             (restore_conf(&self.conf_all), restore_conf(&self.conf_default));
@@ -249,7 +264,8 @@ impl DevicesRecord {
             if error == ENOMEM { out_of_memory() } else { damaged("a network interface is not valid") }
         };
         let has_uplink = self.links.iter().any(|link| matches!(link.kind, KindRecord::Uplink(_)));
-        let is_valid = self.links.len() <= MAX_ENTRIES && (!has_uplink || network.uplink.is_some());
+        let is_valid = self.links.len().max(self.routes.len()) <= 2 * MAX_ENTRIES
+            && (!has_uplink || network.uplink.is_some());
         check(is_valid, "a network's interfaces are not valid")?;
         let counters = self.links.iter().map(|link| loader.object(link.counters)).collect::<Result<_>>()?;
         let (id, devices) = (network.id, &network.stack.devices);

@@ -52,6 +52,12 @@ impl Route {
         }
     }
 
+    pub(super) fn is_well_formed(&self) -> bool {
+        let Cidr { address, prefix } = self.destination;
+        prefix <= Cidr::single(address).prefix
+            && [self.gateway, self.source].iter().flatten().all(|it| it.is_ipv4() == address.is_ipv4())
+    }
+
     pub(super) fn of_uplink(link: u32, shown: gofer_protocol::net::Route) -> Self {
         let gofer_protocol::net::Route { destination, gateway, source, metric, .. } = shown;
         let protocol = if gateway.is_none() { RTPROT_KERNEL } else { RTPROT_BOOT } as u8;
@@ -73,6 +79,13 @@ impl Interfaces {
         &self.routes
     }
 
+    /// Deletes the guest's routes whose source is no longer an address of this network's.
+    pub(super) fn prune_routes(&mut self) {
+        let mut routes = std::mem::take(&mut self.routes);
+        routes.retain(|route| route.is_uplinks || route.source.is_none_or(|it| self.owner_of(it).is_some()));
+        self.routes = routes;
+    }
+
     /// The most specific of the routes to `address` that `is_usable` accepts. Among equals it is the first.
     fn best_route(&self, address: IpAddr, is_usable: impl Fn(&Route) -> bool) -> Option<&Route> {
         let routes =
@@ -83,12 +96,10 @@ impl Interfaces {
     /// The address to send from by `link` to its neighbour `next_hop`. It is unspecified if there is none.
     pub fn source_for(&self, link: u32, next_hop: IpAddr, to: IpAddr) -> IpAddr {
         let usable = self.addresses().filter(|own| {
-            own.block.address.is_ipv4() == to.is_ipv4()
-                && (own.link == link || scope_of(own.block.address) == 0)
+            own.block.address.is_ipv4() == to.is_ipv4() && (own.link == link || own.scope == 0)
         });
-        let best = usable.min_by_key(|own| {
-            (scope_of(own.block.address) != scope_of(to), own.link != link, !own.block.contains(next_hop))
-        });
+        let best = usable
+            .min_by_key(|own| (own.scope != scope_of(to), own.link != link, !own.block.contains(next_hop)));
         let none = if to.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0u8; 16]) };
         best.map_or(none, |own| own.block.address)
     }
@@ -132,10 +143,9 @@ impl Interfaces {
 
     /// Checks a new route, and finds its link if it has none. `is_on_link` vouches for its gateway.
     fn complete(&self, route: &mut Route, is_on_link: bool) -> SysResult<()> {
-        let Cidr { address, prefix } = route.destination;
-        let is_valid = prefix <= Cidr::single(address).prefix
+        let address = route.destination.address;
+        let is_valid = route.is_well_formed()
             && (address.is_ipv6() || route.destination == route.destination.network())
-            && [route.gateway, route.source].iter().flatten().all(|it| it.is_ipv4() == address.is_ipv4())
             && route.source.is_none_or(|source| self.owner_of(source).is_some());
         route.destination = Some(route.destination.network()).filter(|_| is_valid).or_errno(EINVAL)?;
         match route.kind {

@@ -1,7 +1,7 @@
 //! The links and addresses of one network namespace.
 
 use super::conf::{Conf, Setting};
-use super::fib::Route;
+use super::fib::{Route, scope_of};
 use super::link::{BridgePort, LOOPBACK, Link, LinkKind};
 use crate::base::ObjectId;
 use crate::prelude::*;
@@ -37,12 +37,23 @@ pub struct InterfaceAddress {
     pub broadcast: Option<IpAddr>,
     /// `IFA_F_*`
     pub flags: u32,
+    /// `RT_SCOPE_*`
+    pub scope: u8,
+    /// If it is not its link's name. It is padded with NULs.
+    pub label: Option<[u8; 16]>,
 }
 
 impl InterfaceAddress {
     /// With its subnet's broadcast address, unless it is on the loopback.
     pub fn new(link: u32, block: Cidr) -> Self {
-        Self { link, block, broadcast: block.broadcast().filter(|_| link != LOOPBACK), flags: 0 }
+        Self {
+            link,
+            block,
+            broadcast: block.broadcast().filter(|_| link != LOOPBACK),
+            flags: 0,
+            scope: scope_of(block.address),
+            label: None,
+        }
     }
 
     /// The route to its subnet that Linux adds.
@@ -138,6 +149,7 @@ impl Interfaces {
         let link = self.links.remove(&index)?;
         self.addresses.retain(|own| own.link != index);
         self.routes.retain(|route| route.link != index);
+        self.prune_routes();
         self.links.values_mut().for_each(|other| _ = other.port.take_if(|port| port.bridge == index));
         Some(Link { flags: link.flags & !IFF_UP, port: None, ..link })
     }
@@ -257,16 +269,20 @@ impl Interfaces {
         Ok(())
     }
 
-    pub fn remove_address(&mut self, link: u32, address: IpAddr) -> SysResult<()> {
+    /// Without a prefix, it removes the first with any.
+    pub fn remove_address(&mut self, link: u32, address: IpAddr, prefix: Option<u8>) -> SysResult<()> {
         self.own_link(link)?;
-        let place = self.addresses().position(|own| own.link == link && own.block.address == address);
+        let place = self.addresses().position(|own| {
+            own.link == link && own.block == Cidr { address, prefix: prefix.unwrap_or(own.block.prefix) }
+        });
         let old = self.addresses.remove(place.or_errno(EADDRNOTAVAIL)?);
         // A link's IPv4 routes go with its last IPv4 address.
         let is_last = address.is_ipv4() && self.first_ipv4(link).is_err();
         self.routes.retain(|route| {
             let is_stranded = is_last && route.link == link && route.destination.address.is_ipv4();
-            !is_stranded && route.source != Some(address) && Some(*route) != old.prefix_route()
+            !is_stranded && Some(*route) != old.prefix_route()
         });
+        self.prune_routes();
         if link != LOOPBACK {
             self.bring_up(link);
         }
@@ -277,7 +293,7 @@ impl Interfaces {
         self.addresses().find(|own| own.link == link && own.block.address.is_ipv4()).or_errno(EADDRNOTAVAIL)
     }
 
-    /// Replaces what the gofer shows. One of its links keeps its index there, unless a guest's link has that.
+    /// Replaces what the gofer shows. One of its links keeps its index and its name there, unless a guest's link has that.
     pub fn set_uplinks(&mut self, Topology { links, addresses, routes }: Topology) {
         let mut old: BTreeMap<_, _> = self.links.extract_if(.., |_, link| link.is_uplink()).collect();
         self.addresses.retain(|own| !old.contains_key(&own.link));
@@ -291,7 +307,8 @@ impl Interfaces {
                 let index = if is_taken { self.free_index() } else { shown.index };
                 Link { index, conf: self.default, ..Link::new(kind, "") }
             });
-            (link.name, link.flags) = (shown.name, shown.flags & !(IFF_RUNNING | IFF_LOWER_UP));
+            let name = self.link_named(&shown.name).map_or(Ok(shown.name), |_| self.free_name("eth%d"));
+            (link.name, link.flags) = (name.unwrap_or_default(), shown.flags & !(IFF_RUNNING | IFF_LOWER_UP));
             (link.hardware, link.hardware_address) = (shown.hardware, shown.hardware_address);
             (link.has_carrier, link.mtu) = (shown.flags & IFF_RUNNING != 0, shown.mtu);
             indices.insert(shown.index, link.index);
@@ -305,5 +322,6 @@ impl Interfaces {
         let routes =
             routes.into_iter().filter_map(|shown| Some(Route::of_uplink(*indices.get(&shown.link)?, shown)));
         self.routes.splice(..0, routes);
+        self.prune_routes();
     }
 }

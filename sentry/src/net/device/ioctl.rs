@@ -52,7 +52,7 @@ impl NetNamespace {
         let list = task.read(pointer)?;
         let interfaces = self.current_interfaces();
         let entries = interfaces.addresses().filter(|own| own.block.address.is_ipv4()).filter_map(|own| {
-            let name = padded(interfaces.link(own.link).ok()?.name.as_bytes());
+            let name = own.label.unwrap_or(padded(interfaces.link(own.link).ok()?.name.as_bytes()));
             Some(InterfaceRequest { name, value: ipv4_value(own.block.address) })
         });
         let mut entries: Vec<_> = entries.collect();
@@ -108,7 +108,7 @@ fn change(interfaces: &mut Interfaces, request: u32, given: InterfaceRequest) ->
         }
     };
     if let Ok(old) = old {
-        interfaces.remove_address(index, old.address)?;
+        interfaces.remove_address(index, old.address, Some(old.prefix))?;
     }
     if new.address.is_unspecified() {
         Ok(())

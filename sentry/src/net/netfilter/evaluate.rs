@@ -13,9 +13,6 @@ use abi::netfilter::{FAMILY_INET, FAMILY_IPV4, FAMILY_IPV6};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-/// How many rules one base chain may run for a packet. Chains that each jump to the next several times would run for ever.
-const MAX_STEPS: usize = 1 << 18;
-
 /// A packet at a hook.
 pub struct Evaluation<'a> {
     pub packet: &'a mut Packet,
@@ -205,13 +202,19 @@ impl Evaluation<'_> {
         Step::Verdict(Verdict::Break)
     }
 
+    pub fn spend(&mut self, steps: usize) -> Result<(), Stop> {
+        self.packet.steps_left = self.packet.steps_left.checked_sub(steps).ok_or(Stop::Drop)?;
+        Ok(())
+    }
+
     /// `Ok` if the chain, which is on a hook, accepts the packet.
     pub fn run(&mut self, table: &Table, chain: &Chain) -> Result<Option<Translation>, Stop> {
         let (mut rules, mut callers, mut registers) =
             (chain.rules.iter(), Vec::new(), Registers([0; REGISTERS]));
-        for _ in 0..MAX_STEPS {
-            match rules
-                .next()
+        loop {
+            let rule = rules.next();
+            self.spend(1 + rule.map_or(0, |rule| rule.expressions.len()))?;
+            match rule
                 .map_or(Step::Verdict(Verdict::Return), |rule| self.run_rule(table, rule, &mut registers))
             {
                 Step::End(outcome) => return outcome,

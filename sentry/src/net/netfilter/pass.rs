@@ -66,6 +66,7 @@ impl<'a> Pass<'a> {
         is_due: impl Fn(&BaseChain) -> bool,
     ) -> Result<Option<Translation>, Stop> {
         evaluation.status = self.flow.status();
+        evaluation.spend(self.ruleset.hooked.len())?;
         for (place, handle) in &self.ruleset.hooked {
             let table = &self.ruleset.tables[*place];
             let chain = &table.chains[handle];

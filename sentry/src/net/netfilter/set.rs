@@ -56,7 +56,9 @@ pub enum Value {
 impl Set {
     pub fn parse(name: String, attributes: Attributes<'_>, charge: Charge) -> SysResult<Self> {
         let flags = attributes.be32(FLAGS).unwrap_or(0);
-        if flags & !(FLAG_ANONYMOUS | FLAG_CONSTANT | FLAG_INTERVAL | FLAG_MAP) != 0 {
+        if flags & !(FLAG_ANONYMOUS | FLAG_CONSTANT | FLAG_INTERVAL | FLAG_MAP) != 0
+            || attributes.get(EXPRESSION).or(attributes.get(EXPRESSIONS)).is_some()
+        {
             return Err(unsupported(
                 "a set of nf_tables with timeouts, counters or intervals of several fields",
                 EOPNOTSUPP,
@@ -89,6 +91,12 @@ impl Set {
             elements: Arc::default(),
             _charge: charge.into(),
         })
+    }
+
+    /// How many elements it was made for.
+    pub fn size(&self) -> Option<usize> {
+        let size = Attributes(&self.description).nested(DESCRIPTION)?.be32(DESCRIPTION_SIZE)?;
+        Some(size as usize).filter(|size| *size > 0 && self.flags & FLAG_INTERVAL == 0)
     }
 
     pub fn find(&self, key: &[u8]) -> Option<&Element> {

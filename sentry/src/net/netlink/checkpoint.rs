@@ -9,6 +9,8 @@ use abi::socket::AF_NETLINK;
 #[derive(Serialize, Deserialize)]
 pub struct SocketRecord {
     sock: SockRecord,
+    #[serde(default)]
+    opener: Option<Ref>,
     /// 0 until it is bound.
     port: u32,
     groups: u32,
@@ -26,16 +28,21 @@ impl Save for NetlinkSocket {
         let sock = SockRecord::new(&self.common, saver);
         let State { port, groups, switches, ref inbox, .. } = *self.state.lock();
         let datagrams = inbox.iter().map(|(groups, bytes)| (*groups, bytes.clone().into())).collect();
-        Ok(SocketRecord { sock, port, groups, switches, datagrams })
+        let opener = self.opener.as_ref().map(|opener| saver.object(opener));
+        Ok(SocketRecord { sock, opener, port, groups, switches, datagrams })
     }
 
     fn restore(record: Self::Record, loader: &mut Loader) -> Result<Arc<Self>> {
-        let SocketRecord { sock, port, groups, switches, datagrams } = record;
+        let SocketRecord { sock, opener, port, groups, switches, datagrams } = record;
         let common = sock.restore(&[AF_NETLINK], loader)?;
         let cost: usize = datagrams.iter().map(|(_, bytes)| bytes.len() + DATAGRAM_COST).sum();
         let charge = common.network.stack.budget.charge(cost as u64).ok_or_else(out_of_memory)?;
         let inbox = datagrams.into_iter().map(|(groups, bytes)| (groups, bytes.into_vec())).collect();
-        let socket = Self::with_state(common, State { port, groups, switches, inbox, charge });
+        let socket = Self::with_state(
+            common,
+            loader.optional(opener)?,
+            State { port, groups, switches, inbox, charge },
+        );
         if port != 0 {
             let other = socket
                 .common

@@ -7,9 +7,10 @@ mod route;
 use super::device::{Devices, Interfaces};
 use super::options::parse;
 use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
+use crate::auth::Credentials;
 use crate::base::{Charge, Sink};
 use crate::checkpoint::{Ref, Saver};
-use crate::net::NetCaller;
+use crate::net::{NetCaller, NetNamespace};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::netlink::{self, Header, Message, NetlinkAddress, flag, kind};
@@ -28,6 +29,21 @@ const DUMP_SIZE: usize = 3776;
 const MAX_REQUEST: usize = 4 << 20;
 const DATAGRAM_COST: usize = 256;
 const SWITCHES: [u32; 4] = [NETLINK_BROADCAST_ERROR, NETLINK_NO_ENOBUFS, NETLINK_CAP_ACK, NETLINK_EXT_ACK];
+
+/// Who has sent a request.
+#[derive(Clone, Copy)]
+struct Sender<'a> {
+    task: &'a dyn VfsCaller,
+    /// Who opened the socket, unless the send named its destination. A set-id program can be tricked into a plain write.
+    opener: Option<&'a Credentials>,
+}
+
+impl Sender<'_> {
+    fn check_administrator(self, network: &NetNamespace) -> SysResult<()> {
+        self.opener.map(|opener| opener.require_in(network.ns.owner(), Caps::NET_ADMIN)).transpose()?;
+        network.check_administrator(self.task)
+    }
+}
 
 enum Reply {
     Done,
@@ -62,6 +78,8 @@ impl Domain {
 pub struct NetlinkSocket {
     this: Weak<Self>,
     common: Common,
+    /// `None` if it comes from an earlier release's snapshot.
+    opener: Option<Arc<Credentials>>,
     state: Mutex<State>,
 }
 
@@ -104,11 +122,11 @@ impl NetlinkSocket {
         let common = Common::new(task, AF_NETLINK, kind, protocol)?;
         let state =
             State { port: 0, groups: 0, switches: 0, inbox: VecDeque::new(), charge: task.budget().open() };
-        Ok(Self::with_state(common, state))
+        Ok(Self::with_state(common, Some(task.credentials()), state))
     }
 
-    fn with_state(common: Common, state: State) -> Arc<Self> {
-        Arc::new_cyclic(|this| Self { this: this.clone(), common, state: state.into() })
+    fn with_state(common: Common, opener: Option<Arc<Credentials>>, state: State) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self { this: this.clone(), common, opener, state: state.into() })
     }
 
     /// Gives it the port `wanted`, or for 0 any if it has none, and returns its port.
@@ -142,13 +160,13 @@ impl NetlinkSocket {
         }
     }
 
-    fn serve_all(&self, task: &dyn VfsCaller, port: u32, bytes: &[u8]) {
+    fn serve_all(&self, sender: Sender<'_>, port: u32, bytes: &[u8]) {
         let network = &self.common.network;
         let answer = |request, body, outcome| self.deliver(0, self.answer(port, request, body, outcome));
         let (mut requests, is_netfilter) =
             (netlink::messages(bytes).peekable(), self.common.protocol == NETLINK_NETFILTER as i32);
         match requests.peek().copied() {
-            Some((request, body)) if is_netfilter && !network.grants(task, Caps::NET_ADMIN) => {
+            Some((request, body)) if is_netfilter && sender.check_administrator(network).is_err() => {
                 answer(request, body, err(EPERM))
             }
             Some(begin) if is_netfilter && begin.0.kind == abi::netfilter::BATCH_BEGIN => {
@@ -156,16 +174,22 @@ impl NetlinkSocket {
                     answer(request, body, outcome.map(|()| Reply::Done));
                 }
             }
-            _ => requests.for_each(|(request, body)| answer(request, body, self.serve(task, request, body))),
+            _ => {
+                requests.for_each(|(request, body)| answer(request, body, self.serve(sender, request, body)))
+            }
         }
     }
 
-    fn serve(&self, task: &dyn VfsCaller, request: Header, body: &[u8]) -> SysResult<Reply> {
+    fn serve(&self, sender: Sender<'_>, request: Header, body: &[u8]) -> SysResult<Reply> {
+        let is_full = || self.state.lock().charge.bytes() > self.common.options.lock().receive_buffer as u64;
         match self.common.protocol as u32 {
             _ if request.flags & flag::REQUEST == 0 || u32::from(request.kind) < NLMSG_MIN_TYPE => {
                 Ok(Reply::Done)
             }
-            NETLINK_ROUTE => route::serve(task, &self.common.network, request, body),
+            // The answer would be built in vain.
+            NETLINK_ROUTE if route::is_question(request) && is_full() => err(ENOBUFS),
+            NETLINK_NETFILTER if is_full() => err(ENOBUFS),
+            NETLINK_ROUTE => route::serve(sender, &self.common.network, request, body),
             NETLINK_NETFILTER => netfilter::serve(&self.common.network, request, body),
             // As on a Linux without the modules, which sends `ss` to /proc/net.
             NETLINK_SOCK_DIAG => err(ENOENT),
@@ -245,7 +269,11 @@ impl Socket for NetlinkSocket {
         if message.data.take(&mut bytes)? < length {
             return err(EFAULT);
         }
-        self.serve_all(task, port, &bytes);
+        self.serve_all(
+            Sender { task, opener: self.opener.as_deref().filter(|_| message.to.is_none()) },
+            port,
+            &bytes,
+        );
         Ok(length)
     }
 

@@ -32,7 +32,7 @@ pub struct SubjectRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     ifindex: Option<u32>,
     #[serde(default)]
-    owner: [u32; 2],
+    net_namespace: Option<Ref>,
 }
 
 impl SubjectRecord {
@@ -44,7 +44,7 @@ impl SubjectRecord {
             task: subject.thread.as_ref().and_then(|thread| saver.weak(thread)),
             is_per_thread: subject.is_thread,
             fd: subject.fd.map(|fd| fd.0),
-            owner: subject.owner,
+            net_namespace: saver.weak(&subject.network),
             ifindex: match subject.conf {
                 ConfScope::All => None,
                 ConfScope::Default => Some(0),
@@ -60,7 +60,7 @@ impl SubjectRecord {
             thread: Some(loader.weak(self.task)?).filter(|_| self.names_thread),
             is_thread: self.is_per_thread,
             fd: self.fd.map(Fd),
-            owner: self.owner,
+            network: loader.weak(self.net_namespace)?,
             conf: match self.ifindex {
                 None => ConfScope::All,
                 Some(0) => ConfScope::Default,

@@ -21,9 +21,11 @@ pub use checkpoint::ProcRestorer;
 
 use super::synthetic::Item::{self, File, Link, Numbered};
 use super::synthetic::{Series, Subject, Synthetic, line};
+use crate::auth::UserNamespace;
 use crate::checkpoint::{Loader, Saver};
 use crate::kernel::prelude::*;
 use crate::kernel::task::Process;
+use crate::net::NetNamespace;
 use crate::net::device::ConfScope;
 use crate::pid::PidNamespace;
 use crate::vfs::{FileSystem, LinkTarget, Permissions};
@@ -47,7 +49,7 @@ pub fn new(task: &Task) -> Arc<dyn FileSystem> {
             is_thread: false,
             fd: None,
             conf: ConfScope::All,
-            owner: [0; 2],
+            network: Weak::new(),
         },
     )
 }
@@ -66,8 +68,8 @@ struct ProcSubject {
     fd: Option<Fd>,
     /// Under sys/net/ipv4/conf and sys/net/ipv6/conf.
     conf: ConfScope,
-    /// The user and group of a file that is about no process.
-    owner: [u32; 2],
+    /// Under sys/net.
+    network: Weak<NetNamespace>,
 }
 
 /// The process of an open /proc/PID directory, which can stand in for a pidfd.
@@ -85,7 +87,7 @@ impl PartialEq for ProcSubject {
                 subject.thread.as_ref().map(Weak::as_ptr),
                 subject.fd,
                 subject.conf,
-                subject.owner,
+                subject.network.as_ptr(),
             )
         };
         key(self) == key(other)
@@ -108,7 +110,7 @@ impl ProcSubject {
             is_thread,
             fd: None,
             conf: ConfScope::All,
-            owner: [0; 2],
+            network: Weak::new(),
         })
     }
 
@@ -148,13 +150,11 @@ impl Subject for ProcSubject {
         record.restore(loader)
     }
 
-    /// The settings of a network belong to the root of the user namespace that owns it.
     fn entry(&self, reader: &Task, name: &str) -> Self {
         if name != "net" {
             return self.clone();
         }
-        let users = reader.network().ns.owner().clone();
-        Self { owner: [&users.uids, &users.gids].map(|map| map.to_kernel_id(0).unwrap_or(0)), ..self.clone() }
+        Self { network: Arc::downgrade(&reader.network()), ..self.clone() }
     }
 
     /// Programs tell whether they have threads by the links of /proc/self/task.
@@ -172,7 +172,12 @@ impl Subject for ProcSubject {
 
     fn permissions(&self, kind: FileKind, mut mode: u32) -> Permissions {
         let Ok(task) = self.task() else {
-            return Permissions { mode, uid: self.owner[0], gid: self.owner[1] };
+            // The settings of a network belong to the root of the user namespace that owns it.
+            let root = |users: &UserNamespace| {
+                [&users.uids, &users.gids].map(|map| map.to_kernel_id(0).unwrap_or(0))
+            };
+            let [uid, gid] = self.network.upgrade().map_or([0; 2], |network| root(network.ns.owner()));
+            return Permissions { mode, uid, gid };
         };
         if let (FileKind::Symlink, Some(Ok(file))) = (kind, self.fd.map(|fd| task.files().get_any(fd))) {
             mode =

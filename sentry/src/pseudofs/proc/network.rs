@@ -25,7 +25,7 @@ macro_rules! fixed {
 /// A setting of net.ipv4 that a container's network has on the host, and its value in any other.
 macro_rules! of_container {
     ($name:literal, $($format:tt)*) => {
-        ($name, File(0o444, |reader, _| match reader.network().sysctls().get(concat!("net.ipv4.", $name)) {
+        ($name, File(0o444, |reader, subject| match subject.network(reader).sysctls().get(concat!("net.ipv4.", $name)) {
             Some(value) => line(value),
             None => line(format_args!($($format)*)),
         }))
@@ -37,9 +37,14 @@ macro_rules! conf {
     ($setting:expr) => {
         Setting(
             0o644,
-            |reader, subject| line(reader.network().interfaces().setting(subject.conf, $setting)?),
+            |reader, subject| line(subject.network(reader).interfaces().setting(subject.conf, $setting)?),
             |writer, subject, text| {
-                writer.network().set_setting(writer, subject.conf, $setting, number(writer, text)?)
+                subject.network(writer).set_setting(
+                    writer,
+                    subject.conf,
+                    $setting,
+                    number(writer, subject, text)?,
+                )
             },
         )
     };
@@ -91,10 +96,10 @@ const CORE: Item<ProcSubject> = Directory(&[
         "somaxconn",
         Setting(
             0o644,
-            |reader, _| line(reader.network().max_backlog().load(Relaxed)),
-            |writer, _, text| {
-                number::<u32>(writer, text)
-                    .map(|limit| writer.network().max_backlog().store(limit as usize, Relaxed))
+            |reader, subject| line(subject.network(reader).max_backlog().load(Relaxed)),
+            |writer, subject, text| {
+                number::<u32>(writer, subject, text)
+                    .map(|limit| subject.network(writer).max_backlog().store(limit as usize, Relaxed))
             },
         ),
     ),
@@ -112,20 +117,14 @@ const IPV4: Item<ProcSubject> = Directory(&[
         "ip_unprivileged_port_start",
         Setting(
             0o644,
-            |reader, _| line(reader.network().first_open_port().load(Relaxed)),
-            |writer, _, text| {
-                number(writer, text).map(|port| writer.network().first_open_port().store(port, Relaxed))
+            |reader, subject| line(subject.network(reader).first_open_port().load(Relaxed)),
+            |writer, subject, text| {
+                number(writer, subject, text)
+                    .map(|port| subject.network(writer).first_open_port().store(port, Relaxed))
             },
         ),
     ),
-    (
-        "ping_group_range",
-        Setting(
-            0o644,
-            |reader, _| ping_group_range(reader),
-            |writer, _, text| set_ping_group_range(writer, text),
-        ),
-    ),
+    ("ping_group_range", Setting(0o644, ping_group_range, set_ping_group_range)),
     ("tcp_fastopen", OFF),
     of_container!("tcp_fin_timeout", "60"),
     of_container!("tcp_keepalive_intvl", "75"),
@@ -163,35 +162,44 @@ const IPV6: Item<ProcSubject> = Directory(&[
     ("conf", Named(&Names { names: conf_names, subject: conf_subject, item: IPV6_LINK })),
 ]);
 
-fn conf_names(reader: &Task, _: &ProcSubject) -> Vec<String> {
-    ["all", "default"].map(String::from).into_iter().chain(reader.network().link_names()).collect()
+fn conf_names(reader: &Task, subject: &ProcSubject) -> Vec<String> {
+    ["all", "default"].map(String::from).into_iter().chain(subject.network(reader).link_names()).collect()
 }
 
 fn conf_subject(reader: &Task, subject: &ProcSubject, name: &[u8]) -> SysResult<ProcSubject> {
     let conf = match name {
         b"all" => ConfScope::All,
         b"default" => ConfScope::Default,
-        _ => ConfScope::Link(reader.network().current_interfaces().link_named(name).or_errno(ENOENT)?.index),
+        _ => ConfScope::Link(
+            subject.network(reader).current_interfaces().link_named(name).or_errno(ENOENT)?.index,
+        ),
     };
     Ok(ProcSubject { conf, ..subject.clone() })
 }
 
 /// The new value of a setting, if the writer may change it.
-fn number<T: std::str::FromStr>(writer: &Task, text: &[u8]) -> SysResult<T> {
-    if !writer.network().grants(writer, Caps::NET_ADMIN) {
+fn number<T: std::str::FromStr>(writer: &Task, subject: &ProcSubject, text: &[u8]) -> SysResult<T> {
+    if !subject.network(writer).grants(writer, Caps::NET_ADMIN) {
         return err(EPERM);
     }
     str::from_utf8(text).ok().and_then(|text| text.trim().parse().ok()).or_errno(EINVAL)
 }
 
-fn ping_group_range(reader: &Task) -> SysResult<Vec<u8>> {
-    let [first, last] = reader.network().ping_groups.lock().map(|gid| reader.gid_to_user(gid));
+fn ping_group_range(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let [first, last] = subject.network(reader).ping_groups.lock().map(|gid| reader.gid_to_user(gid));
     line(format_args!("{first}\t{last}"))
 }
 
-fn set_ping_group_range(writer: &Task, text: &[u8]) -> SysResult<()> {
+fn set_ping_group_range(writer: &Task, subject: &ProcSubject, text: &[u8]) -> SysResult<()> {
     let mut words = text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-    let mut next = || writer.gid_from_user(number(writer, words.next().unwrap_or_default())?);
-    *writer.network().ping_groups.lock() = [next()?, next()?];
+    let mut next = || writer.gid_from_user(number(writer, subject, words.next().unwrap_or_default())?);
+    *subject.network(writer).ping_groups.lock() = [next()?, next()?];
     Ok(())
+}
+
+impl ProcSubject {
+    /// The network whose settings it is about: the reader's, unless it was looked up in another that is still there.
+    fn network(&self, reader: &Task) -> Arc<net::NetNamespace> {
+        self.network.upgrade().unwrap_or_else(|| reader.network())
+    }
 }

@@ -276,6 +276,7 @@ impl EndRecord {
             hops: self.hops.restore(loader)?,
             inbox: restore_chunks(loader.context.get(), &self.unread)?,
             urgent,
+            corked: None,
             stage: match self.stage {
                 StageRecord::Opening => Stage::Opening,
                 StageRecord::Open => Stage::Open,

@@ -55,7 +55,7 @@ pub fn admit(
     {
         Some((Ok(handshake), syn)) if handshake.tuple.to != syn.tuple.to => return handshake.admit(stream),
         Some((Ok(handshake), _)) => handshake.hops,
-        Some((Err(_), _)) if network.netfilter.is_in_use() => return Err(ECONNREFUSED),
+        _ if network.netfilter.is_in_use() => return Err(ECONNREFUSED),
         _ => Default::default(),
     };
     let mut addresses = vec![to.ip()];

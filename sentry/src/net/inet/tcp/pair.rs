@@ -13,6 +13,11 @@ use crate::prelude::*;
 use abi::poll::Events;
 use abi::raw::net::SO_OOBINLINE;
 use abi::socket::{MessageFlags, Shutdown};
+use platform::runtime::{Instant, Timer};
+use std::time::Duration;
+
+/// For how long Linux waits to fill a segment.
+const CORK_TIME: Duration = Duration::from_millis(200);
 
 /// One end of a connection.
 pub struct Half {
@@ -26,6 +31,7 @@ pub(super) struct End {
     pub(super) hops: Hops,
     pub(super) inbox: Chunks,
     pub(super) urgent: Option<Urgent>,
+    pub(super) corked: Option<Corked>,
     pub(super) stage: Stage,
     pub(super) shut: Shutdown,
     /// The peer has shut down its sending side, as with a FIN.
@@ -41,6 +47,13 @@ pub(super) enum Stage {
     Open,
     Reset,
     Refused,
+}
+
+/// The last bytes of an inbox, which their sender holds back since it has said `MSG_MORE`.
+pub(super) struct Corked {
+    length: usize,
+    due: Instant,
+    _timer: Timer,
 }
 
 /// The last byte that was sent out of band.
@@ -69,7 +82,7 @@ impl End {
 
     fn receive_fin(&mut self) {
         if self.stage == Stage::Open && !std::mem::replace(&mut self.has_received_fin, true) {
-            self.shut |= Shutdown::READ;
+            (self.shut, self.corked) = (self.shut | Shutdown::READ, None);
             let hang_up = if self.shut.is_all() { Events::HUP } else { Events::empty() };
             self.common.queue.notify(Events::READABLE | Events::RDHUP | hang_up);
         }
@@ -97,13 +110,31 @@ impl End {
         peer.inbox.is_empty() || peer.inbox.len() <= self.capacity(peer) / 3 * 2
     }
 
+    /// How much of the inbox its sender does not hold back.
+    fn arrived(&self) -> usize {
+        let corked = self.corked.as_ref().filter(|corked| corked.due > Instant::now());
+        self.inbox.len().saturating_sub(corked.map_or(0, |corked| corked.length))
+    }
+
+    /// Holds back the `count` bytes that have just come, unless they fill a segment. False if all has arrived.
+    fn cork(&mut self, count: usize) -> bool {
+        let mut corked =
+            self.corked.take().filter(|corked| corked.due > Instant::now()).unwrap_or_else(|| {
+                let (due, queue) = (Instant::after(CORK_TIME), self.common.queue.clone());
+                Corked { length: 0, due, _timer: Timer::new(due, move || queue.notify(Events::READABLE)) }
+            });
+        corked.length += count;
+        self.corked = Some(corked).filter(|corked| corked.length < super::MAX_SEGMENT as usize);
+        self.corked.is_some()
+    }
+
     /// Where the next read starts in the inbox, and how far it may go: no read passes the urgent mark.
     fn readable_span(&self) -> (usize, usize) {
         match self.urgent {
-            None => (0, self.inbox.len()),
+            None => (0, self.arrived()),
             Some(Urgent { offset: 0, .. }) => {
                 let skipped = usize::from(!self.common.is_on(SO_OOBINLINE));
-                (skipped, self.inbox.len() - skipped)
+                (skipped, self.arrived() - skipped)
             }
             Some(Urgent { offset, .. }) => (0, offset),
         }
@@ -137,6 +168,7 @@ impl Half {
             hops,
             inbox: Chunks::new(&stack.budget),
             urgent: None,
+            corked: None,
             stage: Stage::Opening,
             shut: Shutdown::empty(),
             has_received_fin: false,
@@ -183,6 +215,7 @@ impl Stream for Half {
                 return err(EAGAIN);
             }
             if data.remaining() == 0 {
+                peer.corked.take().inspect(|_| peer.common.queue.notify(Events::READABLE));
                 return Ok(0);
             }
             let room = own.capacity(peer).saturating_sub(peer.inbox.len());
@@ -197,13 +230,21 @@ impl Stream for Half {
             let outcome = peer.inbox.fill(data, room);
             own.awaits_write_space |= data.remaining() > 0;
             let count = match outcome {
-                Ok(0) => return err(EAGAIN),
+                Ok(0) => {
+                    peer.corked.take().inspect(|_| peer.common.queue.notify(Events::READABLE));
+                    return err(EAGAIN);
+                }
                 Err(ENOBUFS) if !peer.inbox.is_empty() => return err(EAGAIN),
                 outcome => outcome?,
             };
             let segments = count_on(&own.hops, count);
             own.common.network.mib.add(Event::TcpOutSegments, segments);
             peer.common.network.mib.add(Event::TcpInSegments, segments);
+            let is_more = flags & (MessageFlags::MORE | MessageFlags::OOB) == MessageFlags::MORE;
+            if is_more && data.remaining() == 0 && peer.cork(count) {
+                return Ok(count);
+            }
+            peer.corked = None;
             let mut events = Events::READABLE;
             if flags.contains(MessageFlags::OOB) && data.remaining() == 0 {
                 let (skipped, _) = peer.readable_span();
@@ -259,7 +300,7 @@ impl Stream for Half {
             if own.stage == Stage::Opening {
                 return events;
             }
-            let unread = own.inbox.len() - own.readable_span().0;
+            let unread = own.arrived() - own.readable_span().0;
             let has_input =
                 unread > 0 && unread >= own.common.options.lock().low_water.min(super::TCP_RECEIVE_BUFFER);
             let is_writable = own.shut.contains(Shutdown::WRITE) || own.is_writable(peer);

@@ -19,6 +19,17 @@ use gofer_protocol::net::protocol::{
 };
 use std::net::{Ipv4Addr, SocketAddr};
 
+/// How many peers a socket remembers its `Exit` to.
+const MAX_EXITS: usize = 16;
+
+/// How a packet left for the gofer, by which an answer finds its way back.
+pub struct Exit {
+    network: Arc<NetNamespace>,
+    /// After NAT.
+    from: SocketAddr,
+    to: SocketAddr,
+}
+
 impl PacketInfo {
     /// As the receiver of `packet` sees it, who gets it by `link`.
     fn arrived(self, packet: &packet::Packet, link: u32) -> Self {
@@ -214,7 +225,9 @@ impl UdpSocket {
             gofer.ask(Request::CheckDestination(self.transport, to))?;
             state.permitted = Some(to);
         }
-        state.exits[usize::from(to.is_ipv6())] = Some((exit.clone(), from));
+        state.exits.retain(|known| known.to != to);
+        state.exits.truncate(MAX_EXITS - 1);
+        state.exits.push_front(Exit { network: exit.clone(), from, to });
         let outside = match &mut state.outside {
             Some(outside) => outside,
             vacant => vacant.insert(self.open_channel(exit, None)?),
@@ -225,11 +238,14 @@ impl UdpSocket {
 
     /// Brings a packet from outside to this socket, back through any NAT. `None` if it is dropped on the way.
     fn let_in(&self, state: &State, from: SocketAddr, bytes: &[u8]) -> Option<PacketInfo> {
-        let (own, exit) = (&self.common.network, state.exits[usize::from(from.is_ipv6())].as_ref());
-        let exit = exit.filter(|(network, _)| !Arc::ptr_eq(network, own) || own.netfilter.is_in_use());
-        let entry = exit.map_or(own, |(network, _)| network);
+        let own = &self.common.network;
+        // Any peer may answer a socket of another namespace where the last one would.
+        let is_foreign =
+            |exit: &&Exit| !Arc::ptr_eq(&exit.network, own) && exit.to.is_ipv6() == from.is_ipv6();
+        let exit = state.exits.iter().find(|exit| exit.to == from).or(state.exits.iter().find(is_foreign));
+        let entry = exit.map_or(own, |exit| &exit.network);
         let path = entry.interfaces().path_to(from.ip()).ok()?;
-        let to = exit.map_or(SocketAddr::new(path.source, self.local(state).port()), |(_, source)| *source);
+        let to = exit.map_or(SocketAddr::new(path.source, self.local(state).port()), |exit| exit.from);
         let packet = packet::Packet::new(Tuple { transport: self.transport, from, to }, self.payload(bytes));
         let mut transit = Transit::new(packet::Packet { is_answer: true, ..packet });
         let info = PacketInfo { from, to, link: path.link, marks: None };

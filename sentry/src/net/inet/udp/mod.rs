@@ -16,7 +16,7 @@ use crate::base::Sink;
 use crate::checkpoint::{Ref, Saver};
 use crate::fd::report_count;
 use crate::net::uplink::Watched;
-use crate::net::{Address, Common, NetCaller, NetNamespace, OptionValue, Outgoing, Received, Socket, Stack};
+use crate::net::{Address, Common, NetCaller, OptionValue, Outgoing, Received, Socket, Stack};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::poll::Events;
@@ -25,6 +25,7 @@ use abi::raw::net::{IP_MTU, IPV6_MTU};
 use abi::socket::{AF_UNSPEC, MessageFlags, Shutdown, SocketKind};
 use gofer_protocol::net::protocol::Transport;
 use inbox::{Inbox, PacketInfo};
+use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
 pub struct UdpSocket {
@@ -45,8 +46,8 @@ struct State {
     corked: Option<(PacketInfo, Vec<u8>)>,
     /// The socket's channel to the network gofer.
     outside: Option<Watched>,
-    /// For IPv4 and for IPv6: the namespace that its last packet to the gofer left, and the source that it had there.
-    exits: [Option<(Arc<NetNamespace>, SocketAddr)>; 2],
+    /// How it last sent to its latest peers outside, the newest first.
+    exits: VecDeque<delivery::Exit>,
     /// The last destination that the gofer allowed.
     permitted: Option<SocketAddr>,
     multicast: multicast::Multicast,

@@ -62,6 +62,7 @@ impl Transaction<'_> {
         let (budget, list) = (self.budget, request.attributes.nested(LIST_ELEMENTS));
         let table = self.table(request, LIST_TABLE)?;
         let handle = table.set_named(request.attributes, [LIST_SET, LIST_SET_ID])?;
+        let most = table.sets[&handle].size().unwrap_or(MAX_ELEMENTS).min(MAX_ELEMENTS);
         if list.is_none() && !adds {
             table.sets.entry(handle).and_modify(|set| set.elements = Arc::default());
         }
@@ -79,7 +80,7 @@ impl Transaction<'_> {
                 Some(_) if elements.contains_key(&key) && request.flags & flag::EXCLUSIVE != 0 => {
                     return err(EEXIST);
                 }
-                Some(_) if elements.len() >= MAX_ELEMENTS => return err(ENFILE),
+                Some(_) if elements.len() >= most && !elements.contains_key(&key) => return err(ENFILE),
                 Some(new) => drop(elements.entry(key).or_insert(new)),
             }
         }

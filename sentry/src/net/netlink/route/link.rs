@@ -4,8 +4,8 @@ use super::{AF_BRIDGE, named_namespace, nsid};
 use crate::base::ObjectId;
 use crate::net::NetNamespace;
 use crate::net::device::{Devices, Interfaces, Link, LinkId, LinkKind, Statistics};
+use crate::net::netlink::Sender;
 use crate::prelude::*;
-use crate::vfs::VfsCaller;
 use abi::netlink::{attribute::*, *};
 
 const MAX_ALIAS: usize = 255;
@@ -95,10 +95,11 @@ struct Description<'a> {
 }
 
 impl<'a> Description<'a> {
-    fn read(task: &dyn VfsCaller, network: &NetNamespace, body: &'a [u8]) -> SysResult<Self> {
+    fn read(sender: Sender<'_>, network: &NetNamespace, body: &'a [u8]) -> SysResult<Self> {
         let (fixed, attributes) = Attributes::after::<LinkMessage>(body).or_errno(EINVAL)?;
-        let namespace = named_namespace(task, network, attributes, [LINK_NAMESPACE_PID, LINK_NAMESPACE_FD])?;
-        namespace.as_ref().map(|namespace| namespace.check_administrator(task)).transpose()?;
+        let namespace =
+            named_namespace(sender.task, network, attributes, [LINK_NAMESPACE_PID, LINK_NAMESPACE_FD])?;
+        namespace.as_ref().map(|namespace| sender.check_administrator(namespace)).transpose()?;
         Ok(Self { fixed, attributes, namespace })
     }
 
@@ -167,15 +168,14 @@ impl<'a> Description<'a> {
     }
 }
 
-pub fn change(task: &dyn VfsCaller, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<()> {
-    network.check_administrator(task)?;
-    let own = Description::read(task, network, body)?;
+pub fn change(sender: Sender<'_>, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<()> {
+    let own = Description::read(sender, network, body)?;
     let wanted = own.info().text(INFO_KIND);
     let peer =
         own.info().nested(INFO_DATA).and_then(|data| data.get(VETH_PEER)).filter(|_| wanted == Some("veth"));
-    let peer = Description::read(task, network, peer.unwrap_or(&[0; size_of::<LinkMessage>()]))?;
+    let peer = Description::read(sender, network, peer.unwrap_or(&[0; size_of::<LinkMessage>()]))?;
     let has = |flag| request.kind == kind::NEW_LINK && request.flags & flag != 0;
-    network.configure(task, |devices| {
+    network.configure(sender.task, |devices| {
         // A name that is taken here may be free in the namespace that a new link is for.
         let home = own.namespace.as_ref().filter(|_| has(flag::CREATE)).map_or(network.id, |it| it.id);
         let (id, kind) = match find(devices.of(home), body) {

@@ -4,7 +4,7 @@ mod address;
 mod fib;
 mod link;
 
-use super::Reply;
+use super::{Reply, Sender};
 use crate::net::device::{Devices, Interfaces};
 use crate::net::{NamespaceName, NetNamespace};
 use crate::prelude::*;
@@ -98,10 +98,11 @@ fn dump(devices: &Devices, interfaces: &Interfaces, kind: u16, family: u8) -> Sy
     })
 }
 
-fn change(task: &dyn VfsCaller, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<()> {
+fn change(sender: Sender<'_>, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<()> {
+    sender.check_administrator(network)?;
     match request.kind {
-        kind::NEW_LINK | kind::SET_LINK | kind::DELETE_LINK => link::change(task, network, request, body),
-        _ => network.configure(task, |devices| match request.kind {
+        kind::NEW_LINK | kind::SET_LINK | kind::DELETE_LINK => link::change(sender, network, request, body),
+        _ => network.configure(sender.task, |devices| match request.kind {
             kind::NEW_ADDRESS | kind::DELETE_ADDRESS => {
                 address::change(devices.edit(network.id), request, body)
             }
@@ -111,15 +112,20 @@ fn change(task: &dyn VfsCaller, network: &NetNamespace, request: Header, body: &
     }
 }
 
-pub fn serve(task: &dyn VfsCaller, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<Reply> {
-    // Kinds come in fours: new, delete, get and set.
-    if request.kind % 4 != kind::GET_LINK % 4 {
-        return change(task, network, request, body).map(|()| Reply::Done);
+/// Kinds come in fours: new, delete, get and set.
+pub fn is_question(request: Header) -> bool {
+    request.kind % 4 == kind::GET_LINK % 4
+}
+
+pub fn serve(sender: Sender<'_>, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<Reply> {
+    if !is_question(request) {
+        return change(sender, network, request, body).map(|()| Reply::Done);
     }
     let is_dump = request.flags & flag::DUMP != 0;
     if request.kind == kind::GET_NSID && !is_dump {
         let (fixed, attributes) = Attributes::after::<u32>(body).or_errno(EINVAL)?;
-        let named = named_namespace(task, network, attributes, [NSID_PID, NSID_FD])?.or_errno(EINVAL)?;
+        let named =
+            named_namespace(sender.task, network, attributes, [NSID_PID, NSID_FD])?.or_errno(EINVAL)?;
         return Ok(Reply::One(Message::new(kind::NEW_NSID, &fixed).with(NSID, &nsid(&named))));
     }
     let interfaces = network.current_interfaces();
