@@ -90,3 +90,17 @@ RUN chmod 640 /shared/file && setcap cap_net_raw=ep /bin/grep";
         assert_eq!(outcome.output(), "inherited\nmask::r--\nmask::rw-\nCapEff:\t0000000000002000\nmasked");
     });
 }
+
+#[test]
+#[ignore = "needs root and libcap2-bin"]
+fn a_write_through_a_mapping_drops_a_files_capabilities() {
+    Scene::for_each_caller("seccomp", |scene| {
+        scene.write_program("tool", "old");
+        let as_root = |command: &str, arguments: &[&str]| {
+            run(std::process::Command::new(command).args(arguments).arg(scene.path("tool"))).output()
+        };
+        as_root("/usr/sbin/setcap", &["cap_net_raw=ep"]);
+        scene.python("import mmap; file = open('tool', 'r+b'); mmap.mmap(file.fileno(), 0)[:] = b'new'");
+        assert_eq!((&*scene.read("tool"), &*as_root("/usr/sbin/getcap", &[])), ("new", ""));
+    });
+}

@@ -105,7 +105,10 @@ impl Server {
         self.break_hard_link(file, Action::Write)?;
         file.ensure_upper()?;
         let fd = file.open_without_copy_up(!is_checked)?;
-        // The host takes set-id bits away at a write, but not at one through a mapping.
+        // The host takes capabilities and set-id bits away at a write, but not at one through a mapping.
+        if file.export.owners != Owners::Unchanged {
+            file.drop_capabilities()?;
+        }
         let mode = file.export.permit_mode(file.status.mode, file.kind());
         if file.status.mode & SET_ID & !mode != 0 {
             fs::chmodat(CWD, file.path(), Mode::from_raw_mode(mode), AtFlags::empty())?;

@@ -48,6 +48,14 @@ impl PathFd<'_> {
         Ok(acl.encode())
     }
 
+    /// To remove the attribute takes `CAP_SETFCAP`, but any chown(2) drops it.
+    pub(super) fn drop_capabilities(&self) -> SysResult<()> {
+        match fs::getxattr(self.path(), abi::capability::XATTR_NAME, &mut [0u8; 0][..]) {
+            Err(rustix::io::Errno::NODATA | rustix::io::Errno::OPNOTSUPP) => Ok(()),
+            _ => Ok(fs::chownat(fs::CWD, self.path(), None, None, fs::AtFlags::empty())?),
+        }
+    }
+
     pub(super) fn set_xattr(&self, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
         Ok(fs::setxattr(self.path(), name, value, XattrFlags::from_bits_retain(flags))?)
     }

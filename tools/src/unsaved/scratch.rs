@@ -3,6 +3,12 @@
 /// What a guest creates directly in these is temporary. A directory that leads to a workspace there is not.
 const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/run"];
 const SYSTEM: [&str; 5] = ["/dev", "/var/cache", "/var/lib/apt/lists", "/var/lock", "/var/log"];
+/// The state of container engines, which no shared directory can hold.
+#[rustfmt::skip]
+const ENGINES: [&str; 8] = [
+    "/etc/cni", "/etc/containers/networks", "/etc/docker/key.json", "/opt/containerd", "/var/lib/cni", "/var/lib/containerd",
+    "/var/lib/containers", "/var/lib/docker",
+];
 
 /// Trailing components of scratch paths. They match anywhere, since variables can move most of them.
 #[rustfmt::skip]
@@ -50,7 +56,7 @@ pub fn is_scratch(path: &[u8], is_guests: bool) -> bool {
     let ends_in = |known: &&str| path.strip_suffix(known.as_bytes()).is_some_and(|rest| rest.ends_with(b"/"));
     let has_ending = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending.as_bytes()));
     is_guests && TEMPORARY.iter().any(|known| known.as_bytes() == directory)
-        || SYSTEM.iter().any(|known| known.as_bytes() == path)
+        || SYSTEM.iter().chain(&ENGINES).any(|known| known.as_bytes() == path)
         || PLACES.iter().any(ends_in)
         || has_ending(ENDINGS) && !LOCKFILES.iter().any(ends_in)
         || name.starts_with(b".") && has_ending(HIDDEN_ENDINGS)
