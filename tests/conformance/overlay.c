@@ -208,3 +208,12 @@ TEST(the_mounter_gains_no_access_to_the_layers) {
   SAYS("m/both/a", "a"), FAILS(open("m/both/b", O_RDONLY), EACCES);
   CHECK(open("m/file", O_WRONLY) == -1 && (errno == EACCES || errno == EOVERFLOW) && !has("upper/file"));
 }
+
+TEST(no_directory_ends_up_inside_itself_when_the_upper_layer_is_changed) {
+  set_up(), mount_layers();
+  OK(mkdir("m/outer", 0755)), OK(mkdir("m/inner", 0755));
+  int inner = OK(open("m/inner", O_RDONLY));
+  OK(rename("upper/inner", "upper/outer/inner"));
+  // Which error it is has changed between releases of Linux.
+  CHECK(renameat(AT_FDCWD, "m/outer", inner, "lost") < 0 && has("upper/outer/inner"));
+}

@@ -168,6 +168,12 @@ impl Directory for Node {
     }
 
     fn rename(&self, name: &[u8], to: &Arc<dyn Inode>, new_name: &[u8], mode: RenameMode) -> SysResult<()> {
+        // A file's data is copied before the lock is taken, so that lookups go on meanwhile.
+        let found = Some(self.stack.tree.read()).map(|_tree| self.find(name)).transpose()?.flatten();
+        found
+            .filter(|node| node.kind == FileKind::Regular)
+            .map(|node| node.copy_up().map(drop))
+            .transpose()?;
         let (to, _tree) = (self.sibling(to)?, self.stack.tree.write());
         let (moved, target) = (self.find(name)?.or_errno(ENOENT)?, to.find(new_name)?);
         moved.check_movable()?;

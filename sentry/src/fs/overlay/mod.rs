@@ -127,6 +127,10 @@ impl Stack {
                 file_systems.push(path.mount().shared_fs());
             }
         }
+        // The top bit of an inode number is not a device's.
+        if devices.len() > 1 << (63 - DEVICE_SHIFTS[depth as usize - 1]) {
+            return err(EINVAL);
+        }
         let layer = |root: VfsPath| {
             let index = devices.iter().position(|(device, _)| *device == root.inode().id().device);
             Layer { tag: (index.unwrap_or(0) as u64) << DEVICE_SHIFTS[depth as usize - 1], root }
@@ -217,7 +221,7 @@ impl Overlay {
         let upper = match &writable[..] {
             [upper, work] => {
                 let (root, prefix) = (private(upper)?, xattrs::usable_prefix(&options, &mounter));
-                Some(Upper { root, work: WorkDirectory::prepare(task, work.inode(), prefix)? })
+                Some(Upper { root, work: WorkDirectory::prepare(task, private(work)?.inode(), prefix)? })
             }
             _ => None,
         };

@@ -50,6 +50,7 @@ impl WorkDirectory {
         permission::check(&who, &*inode, access)?;
         // What is made here must inherit nothing.
         if let Some(xattrs) = inode.as_xattrs().filter(|it| it.get(abi::acl::DEFAULT_NAME).is_ok()) {
+            inode.permissions()?.require_owner(&who)?;
             xattrs.remove(abi::acl::DEFAULT_NAME)?;
         }
         let work = Self::new(inode);

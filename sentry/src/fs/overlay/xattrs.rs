@@ -71,8 +71,13 @@ impl Stack {
             if name == abi::capability::XATTR_NAME && from.capabilities().is_none() {
                 continue;
             }
-            let value = from.as_xattrs().or_errno(EIO)?.get(name)?;
-            to.as_xattrs().or_errno(EOPNOTSUPP)?.set(name, &value, 0)?;
+            let value = from.as_xattrs().or_errno(EIO)?.get(name);
+            match value.and_then(|value| to.as_xattrs().or_errno(EOPNOTSUPP)?.set(name, &value, 0)) {
+                Err(ENODATA) => {}
+                // As in Linux, only one that decides who may use the file has to be copied.
+                Err(EOPNOTSUPP) if !abi::acl::is_name(name) && !name.starts_with(b"security.") => {}
+                outcome => outcome?,
+            }
         }
         Ok(())
     }

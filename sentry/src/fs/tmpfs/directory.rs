@@ -212,6 +212,20 @@ impl Node {
         if is_empty { Ok(()) } else { err(ENOTEMPTY) }
     }
 
+    /// Whether `directory`, which has been copied up, is this node or lies below it.
+    fn leads_to(self: &Arc<Self>, directory: &Self) -> bool {
+        let mut pending = vec![self.clone()];
+        while let Some(node) = pending.pop() {
+            if std::ptr::eq(&*node, directory) {
+                return true;
+            }
+            let Some(entries) = node.entries().map(|lock| lock.read()) else { continue };
+            let children = entries.names.values().filter_map(|entry| entry.node.as_ref());
+            pending.extend(children.filter(|child| child.kind == FileKind::Directory).cloned());
+        }
+        false
+    }
+
     fn drop_link(&self) -> SysResult<()> {
         let (own, is_directory) = (self.own.get().or_errno(EIO)?, self.kind == FileKind::Directory);
         own.update_links(|links| if is_directory { 0 } else { links.saturating_sub(1) });
@@ -294,6 +308,13 @@ impl Directory for Node {
                 target.check_replaceable(moved.kind == FileKind::Directory)?
             }
             _ => {}
+        }
+        // The VFS has checked by its dentries, which do not show what was moved through an overlay, or beneath one.
+        let exchanged = target.as_ref().filter(|_| mode == RenameMode::Exchange);
+        if !std::ptr::eq(self, to.node)
+            && (moved.leads_to(to.node) || exchanged.is_some_and(|it| it.leads_to(self)))
+        {
+            return err(EINVAL);
         }
         to.entries.write().set(new_name, Some(moved.clone()))?;
         to.account(Some(&moved), target.as_deref());
