@@ -432,7 +432,9 @@ fn no_client_can_pose_as_a_replica() {
         stranger.health(&sandbox).assert_error(503, "another peer key");
 
         let mut plain = std::net::TcpStream::connect(PEERS[0]).unwrap();
-        write!(plain, "GET /v2/sandboxes HTTP/1.1\r\nHost: localhost\r\nX-API-Key: {KEY}\r\n\r\n").unwrap();
+        // In one piece: the server may close the connection after the first.
+        let request = format!("GET /v2/sandboxes HTTP/1.1\r\nHost: localhost\r\nX-API-Key: {KEY}\r\n\r\n");
+        plain.write_all(request.as_bytes()).unwrap();
         let mut reply = Vec::new();
         let _ = plain.read_to_end(&mut reply);
         assert!(!reply.starts_with(b"HTTP"));

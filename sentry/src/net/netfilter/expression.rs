@@ -389,7 +389,10 @@ impl Reader<'_> {
                 let (extension, info) = self.0.text(XT_NAME).zip(self.0.get(XT_INFO)).or_errno(EINVAL)?;
                 xtables::parse(name == "target", extension, self.number(XT_REVISION)?, table.family, info)
             }
-            _ => Err(unsupported("an expression of nf_tables", ENOENT)),
+            _ => {
+                log::debug!("a rule has the expression {:?}", &name[..name.floor_char_boundary(32)]);
+                Err(unsupported("an expression of nf_tables", ENOENT))
+            }
         }
     }
 }

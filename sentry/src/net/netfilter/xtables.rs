@@ -63,7 +63,10 @@ pub enum Test {
 /// `ENOENT` if there is no such extension.
 pub fn revisions(is_target: bool, name: &str) -> SysResult<RangeInclusive<u32>> {
     let known = EXTENSIONS.iter().find(|known| (known.0, known.2) == (name, is_target));
-    let latest = known.ok_or_else(|| unsupported("an extension of iptables", ENOENT))?.1;
+    let Some(&(_, latest, _)) = known else {
+        log::debug!("iptables has asked for the extension {:?}", &name[..name.floor_char_boundary(32)]);
+        return Err(unsupported("an extension of iptables", ENOENT));
+    };
     // iptables still uses the first for some of these.
     Ok(if name.ends_with("NAT") { 0 } else { latest }..=latest)
 }
