@@ -22,8 +22,8 @@ struct acl { uint32_t version; struct entry entries[8]; };
 #define SET(path, name, ...) setxattr(path, name, ACL(__VA_ARGS__), 0)
 
 static void enter_tmpfs(int as_real_root) {
-  if (as_real_root && geteuid()) SKIP("it needs root");
-  if (as_real_root) OK(unshare(CLONE_NEWNS)); else enter_user_namespace(CLONE_NEWNS);
+  if (as_real_root && (geteuid() || unshare(CLONE_NEWNS))) SKIP("it needs root");
+  if (!as_real_root) enter_user_namespace(CLONE_NEWNS);
   OK(mount(0, "/", 0, MS_REC | MS_PRIVATE, 0)), OK(mkdir("own", 0755)), OK(mount("", "own", "tmpfs", 0, "mode=755")), OK(chdir("own"));
   umask(022);
 }

@@ -49,7 +49,7 @@ TEST(timers_are_listed) {
 
 TEST(a_tracer_can_read_seccomp_filters) {
   struct sock_filter allow[] = {BPF_STMT(BPF_LD | BPF_IMM, 7), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)}, found[2];
-  if (geteuid()) SKIP("it needs root");
+  if (geteuid() || unshare(CLONE_NEWUTS)) SKIP("it needs root");
   require_option();
   pid_t child = CHILD(OK(ptrace(PTRACE_TRACEME, 0, 0, 0)), OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){2, allow})), raise(SIGSTOP));
   OK(waitpid(child, 0, 0));
