@@ -115,6 +115,8 @@ def measure(cloison: Path, rootfs: Path, folder: Path, held: int, runs: int) -> 
     write_bundle(bundle, rootfs, command)
     for _ in range(runs):
         with answering([*do, "--name", "bench-base", *command]) as guest:
+            # On a virtual machine the first large write can take three times as long as the next, whichever program makes it.
+            plain_write(folder / "plain", held << 20)
             record("save, ms", milliseconds(lambda: call(cloison, "snapshot", "save", "bench-base", "first")))
             size = stored_bytes(folder / "data")
             record("its size, MiB", size / 2**20)
