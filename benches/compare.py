@@ -120,13 +120,17 @@ def main() -> None:
     parser.add_argument("--cloison", metavar="COMMAND", help="the runtime under test, with any global flags")
     parser.add_argument("--peer", metavar="NAME=COMMAND", action="append", default=[], help="add or replace a peer")
     parser.add_argument("--workloads", type=Path, default=HERE / "workloads", metavar="DIR")
+    parser.add_argument("--held-out", action="store_true", help="run only the workloads that nothing is tuned on")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--without-net", action="store_true", help="leave out what needs TCP")
     parser.add_argument("--json", metavar="FILE", help="also write the medians here")
     options = parser.parse_args()
     commands = PEERS | dict(p.split("=", 1) for p in options.peer) | ({"cloison": options.cloison} if options.cloison else {})
     runtimes = {name: shlex.split(command) for name, command in commands.items()}
-    rootfs = make_rootfs()
+    rootfs = make_rootfs(options.held_out)
+    if options.held_out:
+        options.workloads = HERE / "held-out"
+        options.only = options.only or [workload.stem for workload in options.workloads.glob("*.sh")]
     rows = measure(runtimes, rootfs, options.workloads, lambda n: not options.only or n in options.only,
                    options.runs, options.without_net)
 

@@ -2,12 +2,15 @@
 """Shows how cost grows with the work, and what a busy host does to it. Needs root, gcc and runc."""
 import argparse
 import contextlib
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bundle import make_rootfs, run, write_bundle
@@ -15,6 +18,7 @@ from bundle import make_rootfs, run, write_bundle
 HERE = Path(__file__).resolve().parent
 USUAL_SIZES = {"threads": 100, "processes": 50, "epoll": 1000, "entries": 10000, "files": 20000, "mappings": 3000}
 USUAL_SANDBOXES = 20
+AT_ONCE = 8
 FSYNC_LOOP = "python3 -c 'import os\nf = os.open(\"log\", os.O_WRONLY | os.O_CREAT)\n" \
              "while True: os.pwrite(f, bytes(65536), 0); os.fsync(f)' >/dev/null 2>&1 &\n"
 
@@ -84,12 +88,36 @@ def neighbours(runtimes: list[str], rootfs: Path) -> None:
         measure(f"{name}, beside a loop of fsync", f"{FSYNC_LOOP}mkdir work; cd work\n{script}")
 
 
+def host_cpu_seconds() -> float:
+    """Of the whole host, so that what the host's kernel does for a sandbox counts too."""
+    user, nice, system, _idle, _iowait, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def throughput(runtimes: list[str], rootfs: Path) -> None:
+    print(f"{f'milliseconds for {AT_ONCE} at once':32}{'runc':>12}{'CPU':>12}{'cloison':>12}{'CPU':>12}")
+    rows = []
+    for workload in sorted((HERE / "workloads").glob("*.sh")):
+        args, figures, outputs = ["sh", "-ec", workload.read_text()], [], set()
+        for runtime in runtimes:
+            start, cpu = time.perf_counter(), host_cpu_seconds()
+            with ThreadPoolExecutor(AT_ONCE) as pool:
+                runs = [pool.submit(run, [runtime], rootfs, args, timeout=600) for _ in range(AT_ONCE)]
+            figures += [(time.perf_counter() - start) * 1000, (host_cpu_seconds() - cpu) * 1000]
+            outputs |= {checked(it.result())[1] for it in runs}
+        if len(outputs) > 1:
+            sys.exit(f"{workload.stem} printed different things: {outputs}")
+        show(workload.stem, figures)
+        rows.append(figures)
+    show("geometric mean", [statistics.geometric_mean(column) for column in zip(*rows)])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cloison", help="the binary under test")
-    parser.add_argument("part", nargs="?", choices=["growth", "neighbours"], help="default: both")
+    parser.add_argument("part", nargs="?", choices=["growth", "neighbours", "throughput"], help="default: all")
     options = parser.parse_args()
-    for part in (growth, neighbours):
+    for part in (growth, neighbours, throughput):
         if options.part in (None, part.__name__):
             part(["runc", options.cloison], make_rootfs())
 
