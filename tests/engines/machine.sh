@@ -32,6 +32,9 @@ END
   podman load -qi image.tar >/dev/null
 }
 
+# For scripts that need only the namespaces.
+start_nothing() { :; }
+
 # Removes what a script left.
 tidy() {
   case $engine in
