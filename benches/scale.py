@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Shows how cost grows with the work, and what a busy host does to it. Needs root, gcc and runc."""
+"""Shows how cost grows with the work, what a busy host does to it, and eight sandboxes at once. Needs root, gcc and runc."""
 import argparse
 import contextlib
 import os
