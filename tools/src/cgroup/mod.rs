@@ -21,6 +21,7 @@ use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 use settings::Setting;
 use std::fs;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -336,8 +337,14 @@ fn own_name() -> String {
     format!("{PREFIX}{}.{}", std::process::id(), pid_namespace())
 }
 
-/// Removes the empty cgroups of supervisors that were killed.
+/// Removes the empty cgroups of supervisors that were killed. Among many cgroups only some starts do, so that the mean
+/// cost of a start does not grow with their number.
 fn remove_stale(parent: &Path) {
+    const ALWAYS_CHECKED: u64 = 100;
+    let count = fs::metadata(parent).map_or(0, |directory| directory.nlink());
+    if count > ALWAYS_CHECKED && RandomState::new().hash_one(parent) % count >= ALWAYS_CHECKED {
+        return;
+    }
     let own_namespace = pid_namespace().to_string();
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let name = entry.file_name();
@@ -347,7 +354,7 @@ fn remove_stale(parent: &Path) {
             continue;
         };
         let is_left = if namespace == own_namespace {
-            // Each start checks every sandbox on the host, and `kill(pid, 0)` costs far less than a look at /proc.
+            // `kill(pid, 0)` costs far less than a look at /proc.
             test_kill_process(pid) == Err(Errno::SRCH)
         } else {
             // The pid means nothing here. After this long a live cgroup has processes, so rmdir fails on it.
