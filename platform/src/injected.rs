@@ -64,6 +64,13 @@ pub struct InjectedCall {
     pub(crate) may_keep_file: bool,
 }
 
+impl PartialEq for InjectedCall {
+    fn eq(&self, other: &Self) -> bool {
+        let parts = |call: &Self| (call.number, call.arguments, call.file.as_ref().map(Arc::as_ptr));
+        parts(self) == parts(other)
+    }
+}
+
 type Range = std::ops::Range<u64>;
 
 /// The processor reads any page that it may write, but the host would not let the Sentry do so.
@@ -93,6 +100,21 @@ impl InjectedCall {
         let (file, offset) = mapping.file.unzip();
         let rest = [on_host(mapping.protection), flags as u64, FILE_FD as u64, offset.unwrap_or(0)];
         Self { file, may_keep_file: mapping.may_keep_file, ..Self::on_range(sysno::mmap, range, rest) }
+    }
+
+    /// What `map` made this call of.
+    pub fn mapping(&self) -> Option<(Range, Mapping)> {
+        let [start, size, protection, flags, _, offset] = self.arguments;
+        let has = |flag: i32| flags & flag as u64 != 0;
+        let mapping = || Mapping {
+            protection: Protection::from_bits_retain(protection as u32),
+            file: self.file.clone().map(|file| (file, offset)),
+            shared: has(libc::MAP_SHARED),
+            reserve: !has(libc::MAP_NORESERVE),
+            populate: has(libc::MAP_POPULATE),
+            may_keep_file: self.may_keep_file,
+        };
+        (self.number == sysno::mmap).then(|| (start..start + size, mapping()))
     }
 
     /// For a call that maps a file: whether the stub may keep it.

@@ -4,13 +4,17 @@ use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 pub const PAGE: usize = 4096;
 
-/// The stub's image: headers and the table of the zygote's startup host calls, the vDSO's tables, code, then `Globals`.
-/// It is read-only.
+/// The stub's image: headers and the table of the zygote's startup host calls, the vDSO's tables, code, `Globals`, the
+/// loader page, and a page that starts with a `ret`. It is read-only.
 pub const BASE: u64 = 0x7fff_d010_0000;
 pub const VDSO_OFFSET: usize = PAGE;
 pub const CODE_OFFSET: usize = 2 * PAGE;
 pub const GLOBALS_OFFSET: usize = 3 * PAGE;
-pub const IMAGE_SIZE: usize = GLOBALS_OFFSET + size_of::<Globals>();
+pub const LOADER_OFFSET: usize = GLOBALS_OFFSET + size_of::<Globals>();
+pub const IMAGE_SIZE: usize = LOADER_OFFSET + 2 * PAGE;
+/// It ends in a `syscall` instruction whose mapping calls need no approval. A stub unmaps it before it runs guest code.
+pub const LOADER_PAGE: std::ops::Range<u64> =
+    BASE + LOADER_OFFSET as u64..BASE + (LOADER_OFFSET + PAGE) as u64;
 /// A private page where the ptrace back end puts a `msghdr`.
 pub const SCRATCH: u64 = BASE + 0xf000;
 /// One `RequestBitmap` for each core. They are also the start of the shared file; the slots follow them.
@@ -52,8 +56,8 @@ pub struct Globals {
     pub cpu_numbers: [AtomicU16; MAX_CPUS],
     /// Unless it is 0, the vDSO's `getcpu` makes the syscall.
     pub asks_for_cpu: AtomicU8,
-    /// One more than the core whose worker is spinning, or 0.
-    pub spinner: AtomicU32,
+    /// For each core, one more than the core whose worker spins for it, or 0.
+    pub spinners: [AtomicU8; MAX_CORES],
     /// For how many TSC ticks a stub spins on a request to the spinner: untaken, taken, and blocked.
     pub spin_ticks: [AtomicU32; 3],
     /// How many guests can run beside a spinner, each on a core of its own.
@@ -73,15 +77,24 @@ pub struct Globals {
 pub struct RequestBitmap {
     /// The futex that the worker sleeps on.
     pub asleep: AtomicU32,
+    /// Until when stubs on this core sleep for a reply, and do not yield, in units of `1 << YIELD_SHIFT` TSC ticks.
+    pub no_yield_until: AtomicU32,
     pub summary: AtomicU64,
     pub words: [AtomicU64; BITMAP_WORDS],
 }
 
+/// A yield that takes this many TSC ticks has given another thread a time slice: 500 µs at 3 GHz.
+pub const SLOW_YIELD_TICKS: u32 = 1_500_000;
+pub const YIELD_SHIFT: u32 = 20;
+/// The longest that a slow yield puts off the next, in units of `1 << YIELD_SHIFT` ticks.
+pub const MAX_YIELD_DELAY: u32 = 1023;
 pub const MAX_INJECTED_CALLS: usize = 10;
 pub const MAX_CACHED_REPLIES: usize = 10;
 /// For how many TSC ticks a cached reply is valid: 50 µs at 3 GHz. It bounds how late a change on the host is seen.
 pub const CACHED_REPLY_TICKS: u32 = 150_000;
 pub const MAX_READAHEAD: usize = PAGE;
+/// The most of a string that the stub copies.
+pub const MAX_TEXT: usize = 1024;
 pub const DATA_SIZE: usize = 4608;
 pub const SIGNAL_STACK_SIZE: usize = 10 * 1024;
 
@@ -124,8 +137,6 @@ pub struct Slot {
     pub gs_base: AtomicU64,
     pub delegation: SlotDelegation,
     pub reserved: [AtomicU64; 4],
-    /// A number, six arguments and padding.
-    pub calls: [[AtomicU64; 8]; MAX_INJECTED_CALLS],
 
     /// The stub may use a `DeferredClose` only while this is set.
     pub may_close: AtomicU64,
@@ -140,6 +151,9 @@ pub struct Slot {
     pub replies: [SlotReply; MAX_CACHED_REPLIES],
     pub reply_output: [AtomicU8; 200],
 
+    /// A number, six arguments, and whether to make the call from the loader page. A stub that has not run guest code
+    /// has no use for `data`, so its calls run on into that.
+    pub calls: [[AtomicU64; 8]; MAX_INJECTED_CALLS],
     pub data: [AtomicU8; DATA_SIZE],
     pub signal_stack: [AtomicU8; SIGNAL_STACK_SIZE],
 }
@@ -169,9 +183,13 @@ pub struct SlotReply {
 pub mod pattern {
     pub const ANY: u8 = 0;
     pub const IS: u8 = 1;
-    pub const OUTPUT: u8 = 2;
-    pub const EMPTY_PATH: u8 = 3;
-    pub const IN_SET: u8 = 4;
+    pub const WITHOUT: u8 = 2;
+    pub const IN_SET: u8 = 3;
+    /// These four are pointers.
+    pub const OUTPUT: u8 = 4;
+    pub const EMPTY_PATH: u8 = 5;
+    pub const ANCESTOR_OF: u8 = 6;
+    pub const DESCENDANT_OF: u8 = 7;
 }
 
 const _: () = assert!(size_of::<Slot>() == SLOT_SIZE && size_of::<RequestBitmap>() == PAGE);

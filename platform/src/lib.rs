@@ -57,3 +57,4 @@ pub use stub::host_vdso_hash;
 pub use thread::{CpuTime, Thread};
 pub use x86_64::fp::FpState;
 pub use x86_64::patch::{PatchedText, TRAMPOLINES_SIZE};
+pub use zygote::EmptySpace;

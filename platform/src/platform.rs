@@ -29,7 +29,8 @@ impl Platform {
         std::sync::LazyLock::force(&host::TICK);
         let shared_size = seccomp::slots::file_size().map_err(StartError)?;
         let bitmap_count = seccomp::slots::bitmap_count();
-        let image = stub::Image::new(backend, bitmap_count)?;
+        let has_loader_page = backend == Backend::Seccomp && has_fast_paths;
+        let image = stub::Image::new(backend, bitmap_count, has_loader_page)?;
         let stubs = Stubs::new(SlotFile::new(shared_size)?);
         let shared = stubs.slots.memory;
         let on_request = Box::leak(Box::new(|number| stubs.slots.wake_holder(number)));
@@ -52,7 +53,7 @@ impl Platform {
         if options.has_memory_limit {
             host::headroom::keep()?;
         }
-        let zygote = zygote::Zygote::new(Thread::first_in_space(first), listener.is_some());
+        let zygote = zygote::Zygote::new(Thread::first_in_space(first), listener.is_some(), has_loader_page);
         Ok(Box::leak(Box::new(Self {
             stubs,
             backend,
@@ -121,8 +122,7 @@ impl Platform {
         Generation::end(self.globals);
     }
 
-    /// The first thread of a new address space, in which nothing is mapped and no guest code has run.
-    pub async fn new_address_space(&'static self) -> SysResult<Thread> {
+    pub async fn new_address_space(&'static self) -> SysResult<zygote::EmptySpace> {
         self.zygote.take().await
     }
 

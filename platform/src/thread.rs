@@ -154,7 +154,9 @@ impl Thread {
     }
 
     pub fn cache_replies(&self, replies: &CachedReplies<'_>) {
-        self.with_reply_cache(|reply_cache, slot| reply_cache.replies(slot, replies));
+        if let Stub::Seccomp(stub) = &self.process.stub {
+            stub.cache_replies(replies);
+        }
     }
 
     /// The most that a `ReadaheadBuffer` can hold just now.
@@ -199,6 +201,14 @@ impl Thread {
     pub async fn execute(&self, calls: &[InjectedCall]) -> SysResult<()> {
         match &self.process.stub {
             Stub::Seccomp(stub) => stub.execute(&self.process, calls).await.map(drop),
+            Stub::Ptrace(stub) => stub.execute(&self.process, calls).await,
+        }
+    }
+
+    /// Like `execute`, for a stub that still has the loader page. It has not afterwards, unless this fails.
+    pub(crate) async fn load(&self, calls: &[InjectedCall]) -> SysResult<()> {
+        match &self.process.stub {
+            Stub::Seccomp(stub) => stub.load(&self.process, calls).await,
             Stub::Ptrace(stub) => stub.execute(&self.process, calls).await,
         }
     }

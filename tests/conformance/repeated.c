@@ -201,6 +201,174 @@ TEST(threads_see_each_others_reads_and_closes) {
   CHECK(!pthread_join(thread, 0));
 }
 
+TEST(a_file_that_is_open_for_writing_shows_each_change) {
+  OFTEN {
+    struct stat status;
+    int fd = OK(open("new", O_WRONLY | O_CREAT | O_TRUNC | (round % 2 ? O_APPEND : 0), 0600));
+    EQUAL(OK(fstat(fd, &status)) + status.st_size, 0);
+    CHECK(!isatty(fd) && errno == ENOTTY);
+    EQUAL(lseek(fd, 3, SEEK_SET), 3);
+    FAILS(read(fd, &(char){0}, round % 5 == 0), EBADF);
+    // No event tells of a write through a name that is gone.
+    OK(round % 3 ? rename("new", "file") : link("new", "file") + unlink("new"));
+    EQUAL(OK(stat("file", &status)) + status.st_size, 0);
+    EQUAL(write(fd, "x", 1), 1);
+    EQUAL(OK(stat("file", &status)) + status.st_size, round % 2 ? 1 : 4);
+    OK(ftruncate(fd, 7));
+    EQUAL(OK(stat("file", &status)) + status.st_size, 7);
+    OK(close(fd) + unlink("file"));
+  }
+}
+
+static long list_once(int fd) { return syscall(SYS_getdents64, fd, (char[PAGE]){}, PAGE); }
+
+TEST(a_directory_ends_only_until_anybody_rewinds_it) {
+  OK(close(file_with("file", "")));
+  int fd = OK(open(".", O_RDONLY)), other = OK(open(".", O_RDONLY));
+  _Atomic int *turn = share_a_turn();
+  pid_t child = CHILD(OFTEN {
+    while (*turn != 1) {}
+    OK(lseek(fd, 0, SEEK_SET));
+    *turn = 0;
+  });
+  OFTEN {
+    EQUAL(syscall(SYS_getdents64, fd, (char[24]){}, 24), 24);
+    EQUAL(list_once(fd), 48);
+    EQUAL(list_once(fd), 0);
+    if (round == 499) EQUAL(list_once(other), 72);
+    for (*turn = 1; *turn;) {}
+  }
+  EQUAL(reap(child), 0);
+}
+
+static void *list_what_the_other_opened(void *argument) {
+  _Atomic int *turn = argument;
+  for (int round = 0; round < 1000; round++) {
+    while (*turn != 1) {}
+    EQUAL(list_once(shared_fd), 48);
+    *turn = 0;
+  }
+  return 0;
+}
+
+TEST(a_directory_does_not_end_where_the_last_with_its_number_did) {
+  _Atomic int *turn = share_a_turn();
+  pthread_t thread;
+  CHECK(!pthread_create(&thread, 0, list_what_the_other_opened, turn));
+  for (int round = 0; round < 1000; round++) {
+    shared_fd = OK(open(".", O_RDONLY));
+    for (*turn = 1; *turn;) {}
+    OK(close(shared_fd));
+  }
+  CHECK(!pthread_join(thread, 0));
+}
+
+static void *clear_close_on_exec(void *argument) {
+  _Atomic int *turn = argument;
+  OFTEN {
+    while (*turn != 1) {}
+    if (round % 3 == 0) OK(fcntl(shared_fd, F_SETFD, 0));
+    if (round % 3 == 1) OK(fcntl(shared_fd, F_SETFL, O_NONBLOCK));
+    *turn = 0;
+  }
+  return 0;
+}
+
+TEST(a_new_directory_descriptor_shows_its_latest_flags) {
+  _Atomic int *turn = share_a_turn();
+  pthread_t thread;
+  CHECK(!pthread_create(&thread, 0, clear_close_on_exec, turn));
+  OFTEN {
+    shared_fd = OK(open(".", O_RDONLY | O_DIRECTORY | (round % 2 ? O_CLOEXEC : 0)));
+    for (*turn = 1; *turn;) {}
+    EQUAL(fcntl(shared_fd, F_GETFL) & (O_DIRECTORY | O_NONBLOCK | O_CLOEXEC), O_DIRECTORY | (round % 3 == 1 ? O_NONBLOCK : 0));
+    OK(fcntl(shared_fd, F_SETFD, round % 5 ? FD_CLOEXEC : 0));
+    EQUAL(fcntl(shared_fd, F_GETFD), round % 5 != 0);
+    OK(close(shared_fd));
+  }
+  CHECK(!pthread_join(thread, 0));
+}
+
+// An absolute path below the working directory. It makes no call after the first, and the next overwrites it.
+static const char *below(const char *rest) {
+  static char path[PAGE], *end;
+  if (!end) end = strchr(getcwd(path, PAGE / 2), 0);
+  strcpy(end, rest);
+  return path;
+}
+
+static long read_link(const char *path) { return readlink(path, (char[64]){}, 64); }
+
+// What realpath(3) asks about a path whose third name is missing.
+static void resolve_missing(void) {
+  FAILS(read_link(below("/a")), EINVAL);
+  FAILS(read_link(below("/a/bb")), EINVAL);
+  FAILS(read_link(below("/a/bb/cc")), ENOENT);
+}
+
+TEST(a_resolved_path_says_nothing_of_others_like_it) {
+  OK(mkdir("a", 0700) + mkdir("a/bb", 0700) + symlink("x", "a/b") + symlink("xx", "a/bb/c") + symlink("xxx", "a/bb/ccc"));
+  struct rlimit files;
+  OK(getrlimit(RLIMIT_NOFILE, &files));
+  OFTEN {
+    if (round % 13 == 0) OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, files.rlim_max}));
+    resolve_missing();
+    switch (round % 13) {
+      case 0:
+        FAILS(open(below("/a/bb/cc"), O_RDONLY), EMFILE);
+        OK(setrlimit(RLIMIT_NOFILE, &files));
+        break;
+      case 1: EQUAL(read_link(below("/a/b")), 1); break;
+      case 2: EQUAL(read_link(below("/a/bb/c")), 2); break;
+      case 3: EQUAL(read_link(below("/a/bb/ccc")), 3); break;
+      case 4: FAILS(read_link(below("/a/bb/cc/d")), ENOENT); break;
+      case 5: FAILS(open(below("/a/bb/cc/d"), O_RDONLY), ENOENT); break;
+      case 6: OK(close(OK(open(below("/a/bb/cc"), O_RDONLY | O_CREAT, 0600))) + unlink("a/bb/cc")); break;
+      case 7: FAILS(read_link(""), ENOENT); break;
+      case 8: FAILS(syscall(SYS_readlink, below("/a/bb/cc"), "", 0), EINVAL); break;
+      case 9: FAILS(syscall(SYS_readlink, 1L << 40, (char[64]){}, 64), EFAULT); break;
+      case 10: FAILS(open(below("/a/bb/cc"), O_RDONLY | O_TMPFILE, 0600), EINVAL); break;
+      case 11: OK(close(OK(open(below("/a/bb"), O_RDONLY)))); break;
+      case 12: {
+        char long_path[2 * PAGE] = {0};
+        memset(stpcpy(long_path, below("/a/bb/cc")), '/', PAGE);
+        FAILS(read_link(long_path), ENAMETOOLONG);
+      }
+    }
+  }
+}
+
+TEST(a_resolved_path_shows_what_another_has_changed_since) {
+  OK(mkdir("a", 0700) + mkdir("a/bb", 0700));
+  _Atomic int *turn = share_a_turn();
+  pid_t child = CHILD(OFTEN {
+    while (*turn != 1) {}
+    OK(round % 2 ? symlink("x", "a/bb/cc") : rename("a/bb", "a/old") + symlink("old", "a/bb"));
+    *turn = 0;
+  });
+  OFTEN {
+    resolve_missing();
+    for (*turn = 1; *turn;) {}
+    if (round % 4 < 2) FAILS(read_link(below("/a")), EINVAL);
+    if (round % 2) EQUAL(read_link(below("/a/bb/cc")), 1);
+    else EQUAL(read_link(below("/a/bb")), 3);
+    OK(round % 2 ? unlink("a/bb/cc") : unlink("a/bb") + rename("a/old", "a/bb"));
+  }
+  EQUAL(reap(child), 0);
+}
+
+TEST(mapping_a_file_over_itself_shows_the_file) {
+  make_pattern_file();
+  int fd = OK(open("pattern", O_RDONLY));
+  for (int way = 0; way < 3; way++) {
+    unsigned char *pages = OK(mmap(0, 3 * PAGE, PROT_READ, MAP_PRIVATE, fd, 0));
+    if (way == 1) OK(mprotect(pages, 3 * PAGE, READ_WRITE)), pages[PAGE]++, OK(mprotect(pages, 3 * PAGE, PROT_READ));
+    int offset = way == 2 ? 2 * PAGE : PAGE;
+    OK(mmap(pages + PAGE, PAGE, PROT_READ, MAP_PRIVATE | MAP_FIXED, fd, offset));
+    CHECK(!memcmp(pages + PAGE, pattern + offset, PAGE) && !memcmp(pages, pattern, PAGE));
+  }
+}
+
 TEST(an_open_alone_does_not_count_as_an_access) {
   OK(close(file_with("file", "abc")));
   OFTEN {

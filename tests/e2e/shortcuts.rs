@@ -36,6 +36,49 @@ test!(without_fast_paths_nothing_is_kept_or_patched, |scene| {
     assert!(maps.contains("libc") && !maps.contains("cloison-text"), "{maps}");
 });
 
+test!(a_program_gets_the_libraries_that_it_names_whatever_it_had_before, |scene| {
+    scene.write("check.h", include_str!("../guests/check.h"));
+    scene.write("libraries.c", include_str!("../guests/libraries.c"));
+    let build = r#"library() { echo "const char filling[$3] = {1}; int answer(void) { return $2; }" | gcc -shared -fPIC -xc -o $1 -; }
+        mkdir small large; library small/liba.so 1 1; library large/liba.so 2 2000000; library same.so 3 1; library first.so 4 3000000
+        gcc libraries.c -Lsmall -la -o program"#;
+    scene.host_shell(build).output();
+    let script = "rm -rf own; cp -r small own
+        twice() { env \"$@\" ./program; env \"$@\" ./program; }
+        for directory in own large own; do twice LD_LIBRARY_PATH=$directory; done
+        export LD_LIBRARY_PATH=own; twice LD_PRELOAD=./first.so; twice
+        cat same.so >own/liba.so; twice; cp large/liba.so new.so; mv new.so own/liba.so; twice
+        rm own/liba.so; ./program 2>/dev/null || echo $?";
+    let expected = [1, 2, 1, 4, 1, 3, 2].map(|answer| format!("{answer} 0\n").repeat(2)).concat() + "127";
+    assert_eq!(scene.host_shell(script).output(), expected);
+    assert_eq!(scene.shell(script), expected);
+    assert_eq!(scene.run(&["--no-fast-paths", "do", "sh", "-ec", script]).output(), expected);
+});
+
+/// Only a loader of root's that goes by glibc's name could see what is mapped ahead of it.
+#[test]
+fn only_a_readable_file_is_mapped_ahead_and_only_for_the_loader() {
+    Scene::for_each_caller("seccomp", |scene| {
+        scene.write("loader.c", include_str!("../guests/loader.c"));
+        let build = "gcc -O1 -static-pie -nostdlib -fno-stack-protector loader.c -o other.so; cp other.so ld-linux-x86-64.so.2
+            for name in ld-linux-x86-64.so.2 other.so; do
+                echo 'int main() {}' | gcc -xc - -Wl,--dynamic-linker=./$name -o with-${name%%[-.]*}
+            done; printf A >secret";
+        scene.host_shell(build).output();
+        // A recording lasts only while its files are open. A loader that has only just changed is laid out differently.
+        let script = "exec 3<secret 2>/dev/null; chmod 755 ld-linux*; sleep 0.1
+            try() { $1 map || true; chmod $3 secret; $4 $1 $2 || echo $?; chmod 600 secret; }
+            try ./with-ld look 600; try ./with-ld after 600; try ./with-other look 600
+            for mode in 600 000; do try ./with-ld look $mode 'setpriv --bounding-set=-all --inh-caps=-all'; done
+            chmod o+w ld-linux*; sleep 0.1; try ./with-ld look 600";
+        let statuses = |flags: &[&str]| {
+            scene.run(&[flags, &["do", "--user", "0", "sh", "-ec", script]].concat()).output()
+        };
+        assert_eq!(statuses(&[]).replace('\n', " "), "65 139 139 65 139 139");
+        assert_eq!(statuses(&["--no-fast-paths"]), ["139"; 6].join("\n"));
+    });
+}
+
 test!(a_read_lock_is_no_write, |scene| {
     scene.host_shell("echo data | tee protected plain").output();
     let script = "import fcntl

@@ -5,7 +5,8 @@ use rustix::process::Signal;
 
 test!(a_call_that_was_not_injected_kills_before_it_runs, |scene| {
     scene.compile(include_str!("../guests/jump_into_stub.c"));
-    assert_eq!(scene.shell("./guest"), "every site tried, 0 survivors");
+    let loader = if scene.platform == "seccomp" { "the loader page and " } else { "" };
+    assert_eq!(scene.shell("./guest"), format!("{loader}every site tried, 0 survivors"));
 });
 
 test!(patching_changes_nothing_but_speed_and_is_undone_on_need, |scene| {

@@ -44,5 +44,15 @@ int main(void) {
       survivors += !WIFSIGNALED(status) || (WTERMSIG(status) != SIGKILL && WTERMSIG(status) != SIGSYS);
       if (strcmp(page, "untouched")) return printf("syscall %ld ran\n", calls[i][0]);
     }
+  // The loader page lay before a page that starts with a `ret`, unless there are no fast paths.
+  const unsigned char *after_loader = code + 4 * PAGE;
+  site = after_loader - 2;
+  for (size_t i = 0; i < sizeof calls / sizeof *calls; i++) {
+    int status;
+    waitpid(clone(jump, stack + sizeof stack, CLONE_VM | SIGCHLD, (void *)calls[i]), &status, 0);
+    survivors += !WIFSIGNALED(status) || WTERMSIG(status) != SIGSEGV;
+    if (strcmp(page, "untouched")) return printf("syscall %ld ran from the loader page\n", calls[i][0]);
+  }
+  if (*after_loader == 0xc3) printf("the loader page and ");
   printf("%s, %d survivors\n", sites >= 10 ? "every site tried" : "too few sites", survivors);
 }

@@ -29,10 +29,7 @@ pub struct Core {
     pub owner: AtomicU64,
     /// Counts the starts and ends of tasks, so it is odd while one runs.
     pub progress: AtomicU64,
-    /// Set by each request that was made on this core.
-    pub has_guest: AtomicBool,
-    /// The core's worker is asked to spin.
-    pub should_spin: AtomicBool,
+    pub spinner: super::spin::Spinner,
     /// Like the request bitmap's `asleep`, but out of guests' reach.
     sleeping: AtomicBool,
 }
@@ -61,8 +58,7 @@ impl Cores {
                 queued: AtomicUsize::new(0),
                 owner: AtomicU64::new(0),
                 progress: AtomicU64::new(0),
-                has_guest: AtomicBool::new(false),
-                should_spin: AtomicBool::new(false),
+                spinner: Default::default(),
                 sleeping: AtomicBool::new(false),
             })
             .collect();
@@ -139,7 +135,7 @@ impl Core {
     pub fn sleep(&self) {
         self.sleeping.store(true, Relaxed);
         self.bitmap.asleep.store(1, SeqCst);
-        if !self.has_work() && !self.should_spin.load(SeqCst) {
+        if !self.has_work() && !self.spinner.is_asked.load(SeqCst) {
             let _ = futex::wait(&self.bitmap.asleep, futex::Flags::empty(), 1, None);
         }
         self.bitmap.asleep.store(0, Relaxed);

@@ -1,8 +1,8 @@
 //! Spinning on a spare core, which makes a hand-off several times cheaper than one within a core.
 //!
-//! A core is spare if the CPU quota allows its use and nothing else wants it for long. The spinner learns of other
-//! programs by yielding now and then, and seeing how long that takes. When guests want every core, it keeps one
-//! only while their calls come so fast that it saves more than it takes.
+//! A worker whose guests make many calls asks the worker of another core to spin for them, so a large host has a spinner
+//! for each busy core. The spinner learns that others want its core by yielding now and then, and seeing how long that
+//! takes. It then keeps the core only while calls come so fast that it saves more than it takes.
 
 use super::cores::Core;
 use super::worker::{self, Assignment};
@@ -13,21 +13,27 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 /// Times are in TSC ticks, which is what a stub can read. This is near enough on any host.
 const MICROSECOND: u64 = 3000;
-/// A worker starts to spin after so many requests, each within this time of the last.
+/// A worker asks for a spinner after so many requests, each within this time of the last.
 const BUSY: RateThreshold = RateThreshold { requests: 4, gap: 300 * MICROSECOND };
-/// The same, when guests want every core.
+/// The same, when no core is spare.
 const DENSE: RateThreshold = RateThreshold { requests: 32, gap: 15 * MICROSECOND };
 /// About what the spinner saves a guest on each request.
 const SAVING: u64 = 5 * MICROSECOND;
-/// How much more than it saves the spinner may take from guests that want its core.
+/// How much more than it saves the spinner may take from others that want its core.
 const MAX_DEBT: u64 = 200 * MICROSECOND;
+/// After a spinner has taken this much more than it saved, the next one starts later, and twice as late each time.
+const MAX_LOSS: u64 = 300 * MICROSECOND;
+/// One that has saved this much more than it took ends that.
+const PROFIT: u64 = 125 * MICROSECOND;
 /// A sandbox that ends sooner than this would not earn back the threads that a spinner needs.
 const WARM_UP: u64 = 8000 * MICROSECOND;
 const IDLE_LIMIT: u64 = 1000 * MICROSECOND;
 /// The spinner yields after each turn.
 const TURN_LENGTH: u64 = 40 * MICROSECOND;
-/// A yield that takes this long has run somebody else for a time slice.
-const CONTENDED: u64 = 500 * MICROSECOND;
+/// A yield that takes this long has run somebody else.
+const SWITCHED: u64 = 4 * MICROSECOND;
+/// After this long away, the spinner gives up at once.
+const DISPLACED: u64 = 500 * MICROSECOND;
 const MIN_BACK_OFF: u64 = 1000 * MICROSECOND;
 const MAX_BACK_OFF: u64 = 256 * MIN_BACK_OFF;
 /// How long a guest spins on a request that no worker has picked up, that is being served, or that is blocked. A
@@ -42,6 +48,7 @@ pub fn ticks() -> u64 {
 #[derive(Clone, Copy)]
 struct SpinTurn {
     started: u64,
+    /// Those that were made on other cores.
     requests: u64,
     /// A guest on the spinner's own core has made a request, and cannot go on while it spins.
     blocks_guest: bool,
@@ -62,17 +69,18 @@ thread_local!(static TURN: Cell<Option<SpinTurn>> = const { Cell::new(None) });
 /// Counts a request that was made on this host CPU.
 pub fn note_request(cpu: u16) {
     let core = super::get().cores.serving(cpu.into());
-    if !core.has_guest.load(Relaxed) {
-        core.has_guest.store(true, Relaxed);
+    if !core.spinner.has_guest.load(Relaxed) {
+        core.spinner.has_guest.store(true, Relaxed);
     }
     if let Some(turn) = TURN.get() {
         let is_beside = worker::own_core().is_some_and(|own| own.index == core.index);
-        let blocks_guest = turn.blocks_guest || is_beside;
-        TURN.set(Some(SpinTurn { requests: turn.requests + 1, blocks_guest, ..turn }));
+        let (blocks_guest, requests) =
+            (turn.blocks_guest || is_beside, turn.requests + u64::from(!is_beside));
+        TURN.set(Some(SpinTurn { requests, blocks_guest, ..turn }));
     }
 }
 
-/// Whether this thread is the spinner, and has nothing better to do than to watch the guest that it serves.
+/// Whether this thread is a spinner, and has nothing better to do than to watch the guest that it serves.
 pub fn may_spin_for_event() -> bool {
     TURN.get().is_some_and(|turn| !turn.blocks_guest)
         && worker::own_core().is_some_and(|core| !core.has_work())
@@ -92,13 +100,26 @@ pub fn spin_for_event<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
     None
 }
 
+/// A core's part in spinning.
+#[derive(Default)]
+pub struct Spinner {
+    /// One more than the core that this one spins for, or has been asked to.
+    client: AtomicUsize,
+    /// The worker has been asked to spin, and has not begun.
+    pub is_asked: AtomicBool,
+    /// It spins, and its last turn had no request.
+    is_idle: AtomicBool,
+    /// Set by each request that was made on this core.
+    has_guest: AtomicBool,
+}
+
 pub struct Spin {
     globals: &'static Globals,
-    /// How many guests the CPU quota lets run beside a spinner.
-    guest_limit: u32,
-    /// A worker is spinning or has been asked to.
-    taken: AtomicBool,
-    next_choice: AtomicUsize,
+    cores: u32,
+    /// How many cores the CPU quota pays for, if that is not all.
+    quota: Option<u32>,
+    /// How many workers spin or have been asked to.
+    spinners: AtomicU32,
     not_before: AtomicU64,
     back_offs: AtomicU32,
 }
@@ -123,6 +144,24 @@ pub struct WorkerLoad {
     last_request: u64,
     busy_streak: u32,
     dense_streak: u32,
+    /// Where among the other cores to look for a spinner first.
+    next_choice: usize,
+}
+
+/// What one spell of spinning has saved guests, and taken from others that wanted its core.
+#[derive(Default)]
+struct Account {
+    saved: u64,
+    taken: u64,
+    /// What it has lately taken beyond what it saved.
+    debt: u64,
+}
+
+impl Account {
+    fn add_turn(&mut self, requests: u64, taken: u64) {
+        (self.saved, self.taken) = (self.saved + requests * SAVING, self.taken.saturating_add(taken));
+        self.debt = self.debt.saturating_add(taken).saturating_sub(requests * SAVING);
+    }
 }
 
 impl Spin {
@@ -130,16 +169,13 @@ impl Spin {
         for (place, ticks) in globals.spin_ticks.iter().zip(SPIN_TICKS) {
             place.store(ticks as u32, Relaxed);
         }
-        globals.max_guests_beside_spinner.store(cores as u32 - 1, Relaxed);
+        let cores = cores as u32;
+        globals.max_guests_beside_spinner.store(cores - 1, Relaxed);
         Self {
             globals,
-            guest_limit: match cpu_quota.map(|quota| quota as u32) {
-                _ if cores == 1 => 0,
-                Some(quota) if quota < cores as u32 => quota.saturating_sub(1),
-                _ => u32::MAX,
-            },
-            taken: AtomicBool::new(false),
-            next_choice: AtomicUsize::new(0),
+            cores,
+            quota: cpu_quota.map(|quota| quota as u32).filter(|quota| *quota < cores),
+            spinners: AtomicU32::new(0),
             not_before: AtomicU64::new(ticks() + WARM_UP),
             back_offs: AtomicU32::new(0),
         }
@@ -157,19 +193,20 @@ impl Spin {
         self.globals.running_guests.load(Relaxed)
     }
 
-    fn fits_quota(&self) -> bool {
-        self.guest_limit == u32::MAX || self.running_guests().max(1) <= self.guest_limit
+    fn fits_quota(&self, spinners: u32) -> bool {
+        self.quota.is_none_or(|quota| self.running_guests().max(1) + spinners <= quota)
     }
 
-    fn guests_need_every_core(&self) -> bool {
-        self.running_guests() > self.globals.max_guests_beside_spinner.load(Relaxed)
+    fn leaves_guests_short(&self, spinners: u32) -> bool {
+        self.running_guests() + spinners > self.cores
     }
 
-    /// Tells the stubs which core spins. Each of their calls reads this, so it is written only if it changes.
-    fn announce(&self, core: Option<&Core>) {
-        let value = core.map_or(0, |core| core.index as u32 + 1);
-        if self.globals.spinner.load(Relaxed) != value {
-            self.globals.spinner.store(value, Relaxed);
+    /// Tells the stubs on a core which other core spins for them. Each of their calls reads this, so it is written only if
+    /// it changes.
+    fn announce(&self, client: usize, spinner: Option<&Core>) {
+        let (place, value) = (&self.globals.spinners[client], spinner.map_or(0, |core| core.index as u8 + 1));
+        if place.load(Relaxed) != value {
+            place.store(value, Relaxed);
         }
     }
 
@@ -177,91 +214,147 @@ impl Spin {
     pub fn maybe_start_spinner(&self, busy: &Core, load: &mut WorkerLoad) {
         // If there is a spinner, a guest has timed out on it, so the next should not wait. The spinner announces itself
         // again when it runs.
-        self.announce(None);
-        let now = ticks();
+        self.announce(busy.index, None);
+        let (now, spinners) = (ticks(), self.spinners.load(Relaxed));
         let gap = now.wrapping_sub(std::mem::replace(&mut load.last_request, now));
-        let is_busy = BUSY.is_reached(&mut load.busy_streak, gap);
+        let is_busy = BUSY.is_reached(&mut load.busy_streak, gap) && self.running_guests() > 0;
         let is_dense = DENSE.is_reached(&mut load.dense_streak, gap);
-        let is_worthwhile =
-            if self.guests_need_every_core() { is_dense } else { is_busy && self.running_guests() > 0 };
-        if !is_worthwhile
-            || !self.fits_quota()
-            || now < self.not_before.load(Relaxed)
-            || self.taken.swap(true, Relaxed)
-        {
+        if !is_busy || self.cores == 1 || now < self.not_before.load(Relaxed) {
             return;
         }
-        (load.busy_streak, load.dense_streak) = (0, 0);
+        load.busy_streak = 0;
+        if spinners > 0 && self.share_spinner(busy) {
+            return;
+        }
+        let has_room = !self.leaves_guests_short(spinners + 1) || is_dense && spinners == 0;
+        if has_room
+            && self.fits_quota(spinners + 1)
+            && self.spinners.compare_exchange(spinners, spinners + 1, Relaxed, Relaxed).is_ok()
+        {
+            load.dense_streak = 0;
+            if !self.start_spinner(busy, load) {
+                self.spinners.fetch_sub(1, Relaxed);
+            }
+        }
+    }
+
+    /// True if a spinner is this core's already, or if one that had nothing to do has become so.
+    fn share_spinner(&self, busy: &Core) -> bool {
+        let others = || super::get().cores.all().iter().filter(|core| core.index != busy.index);
+        let take = |Spinner { client, is_idle, .. }: &Spinner| {
+            let change = |old| (old != 0).then_some(busy.index + 1);
+            is_idle.load(Relaxed)
+                && is_idle.swap(false, Relaxed)
+                && client.fetch_update(Relaxed, Relaxed, change).is_ok()
+        };
+        others().any(|core| core.spinner.client.load(Relaxed) == busy.index + 1)
+            || others().any(|core| take(&core.spinner))
+    }
+
+    /// Prefers a core on which no guest has made a call since it was last considered.
+    fn start_spinner(&self, busy: &Core, load: &mut WorkerLoad) -> bool {
         let cores = &super::get().cores;
         let count = cores.all().len();
-        let choice = &cores.all()[(busy.index + 1 + self.next_choice.load(Relaxed) % (count - 1)) % count];
-        if cores.ensure_worker(choice) {
-            choice.should_spin.store(true, Relaxed);
+        let at = |step: usize| &cores.all()[(busy.index + 1 + step % (count - 1)) % count];
+        let is_chosen = |step: &usize| {
+            let Spinner { client, has_guest, .. } = &at(*step).spinner;
+            client.load(Relaxed) == 0
+                && !has_guest.swap(false, Relaxed)
+                && client.compare_exchange(0, busy.index + 1, Relaxed, Relaxed).is_ok()
+        };
+        // Another program may be on the core that was chosen last.
+        let first = load.next_choice + usize::from(self.back_offs.load(Relaxed) > 0);
+        let Some(step) = (first..first + 2 * (count - 1)).find(is_chosen) else { return false };
+        load.next_choice = step % (count - 1);
+        let choice = at(step);
+        let has_worker = cores.ensure_worker(choice);
+        if has_worker {
+            choice.spinner.is_asked.store(true, Relaxed);
             choice.wake();
         } else {
+            choice.spinner.client.store(0, Relaxed);
             self.back_off();
-            self.taken.store(false, Relaxed);
         }
+        has_worker
     }
 
     fn back_off(&self) {
         let times = self.back_offs.fetch_add(1, Relaxed).min(16);
         self.not_before.store(ticks() + (MIN_BACK_OFF << times).min(MAX_BACK_OFF), Relaxed);
-        self.next_choice.fetch_add(1, Relaxed);
     }
 
-    /// Serves every guest's requests while spinning saves more time than it costs.
+    /// Serves another core's requests while spinning saves more time than it costs.
     pub fn spin(&self, assignment: Assignment) {
-        SpinTurn::begin();
-        let was_displaced = self.spin_loop_until_idle(assignment);
+        let spinner = &assignment.core.spinner;
+        let Account { saved, taken, .. } = self.spin_while_worthwhile(assignment);
         TURN.set(None);
-        self.announce(None);
-        if was_displaced {
-            assignment.core.has_guest.store(false, Relaxed);
-            assignment.run_ready_tasks();
-            // Back off only if the core was taken by something other than a guest that makes calls.
-            if !assignment.core.has_guest.load(Relaxed) {
-                self.back_off();
-            }
+        spinner.is_idle.store(false, Relaxed);
+        spinner.client.store(0, Relaxed);
+        self.spinners.fetch_sub(1, Relaxed);
+        if taken > saved.saturating_add(MAX_LOSS) {
+            self.back_off();
+        } else if saved - taken.min(saved) > PROFIT {
+            self.back_offs.store(0, Relaxed);
         }
-        self.taken.store(false, Relaxed);
     }
 
-    /// True if it ends because a yield or a preemption has kept us from the core.
-    fn spin_loop_until_idle(&self, assignment: Assignment) -> bool {
-        let started = ticks();
-        let (mut now, mut last_work, mut debt) = (started, started, 0u64);
-        while assignment.holds() && self.fits_quota() && now.wrapping_sub(last_work) < IDLE_LIMIT {
-            self.announce(Some(assignment.core));
-            for _ in (0..32).take_while(|_| !assignment.core.has_work()) {
+    fn spin_while_worthwhile(&self, assignment: Assignment) -> Account {
+        let (core, mut account) = (assignment.core, Account::default());
+        let current_client = || core.spinner.client.load(Relaxed).saturating_sub(1);
+        let mut client = current_client();
+        let mut now = ticks();
+        let mut last_work = now;
+        SpinTurn::begin();
+        while assignment.holds() && now.wrapping_sub(last_work) < IDLE_LIMIT {
+            if client != current_client() {
+                self.announce(std::mem::replace(&mut client, current_client()), None);
+                last_work = now;
+            }
+            self.announce(client, Some(core));
+            for _ in (0..32).take_while(|_| !core.has_work()) {
                 std::hint::spin_loop();
             }
-            if let Some(turn) = TURN.get().filter(|turn| turn.is_over()) {
-                let owed = debt.saturating_add(ticks().wrapping_sub(turn.started));
-                debt = if self.guests_need_every_core() {
-                    owed.saturating_sub(turn.requests * SAVING)
-                } else {
-                    0
-                };
-                // Unless guests want every core, another one is spare.
-                if debt > MAX_DEBT || turn.blocks_guest && !self.guests_need_every_core() {
-                    break;
-                }
-                std::thread::yield_now();
-                SpinTurn::begin();
+            if let Some(turn) = TURN.get().filter(|turn| turn.is_over())
+                && !self.end_turn(core, turn, &mut account)
+            {
+                break;
             }
-            if ticks().wrapping_sub(now) > CONTENDED {
-                return true;
+            if ticks().wrapping_sub(now) > DISPLACED {
+                account.taken = account.taken.saturating_add(DISPLACED);
+                break;
             }
             let worked = assignment.run_ready_tasks();
             now = ticks();
             if worked {
                 last_work = now;
             }
-            if now.wrapping_sub(started) > 10 * CONTENDED && self.back_offs.load(Relaxed) > 0 {
-                self.back_offs.store(0, Relaxed);
-            }
         }
-        false
+        self.announce(client, None);
+        account
+    }
+
+    /// Lets others run, and returns whether to go on spinning.
+    fn end_turn(&self, core: &Core, turn: SpinTurn, account: &mut Account) -> bool {
+        let spinners = self.spinners.load(Relaxed);
+        let is_short = self.leaves_guests_short(spinners);
+        // Unless guests are short of cores, another one is spare. If they are, one spinner at most may stay.
+        if !self.fits_quota(spinners) || if is_short { spinners > 1 } else { turn.blocks_guest } {
+            account.add_turn(turn.requests, 0);
+            return false;
+        }
+        core.spinner.is_idle.store(turn.requests == 0, Relaxed);
+        let ended = ticks();
+        std::thread::yield_now();
+        let away = ticks().wrapping_sub(ended);
+        let length = ended.wrapping_sub(turn.started).min(2 * TURN_LENGTH);
+        // Unless a guest of ours ran, the client may have spun in vain meanwhile.
+        let taken = if away > SWITCHED && !turn.blocks_guest {
+            length + away.min(SPIN_TICKS[0])
+        } else {
+            u64::from(is_short) * length
+        };
+        account.add_turn(turn.requests, taken);
+        SpinTurn::begin();
+        account.debt <= MAX_DEBT
     }
 }

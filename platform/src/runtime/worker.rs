@@ -102,7 +102,7 @@ impl Assignment {
             if self.run_ready_tasks() {
                 spin.maybe_start_spinner(self.core, &mut load);
             }
-            if self.core.should_spin.swap(false, Relaxed) {
+            if self.core.spinner.is_asked.swap(false, Relaxed) {
                 spin.spin(self);
             } else if self.holds() {
                 self.core.sleep();

@@ -42,14 +42,17 @@ const HAND_OFF: &[Rule] = &[
     Rule { number: sysno::rt_sigreturn, checks: &[] },
 ];
 
+const MAP: Rule = Rule {
+    number: sysno::mmap,
+    checks: &[Check::OnlyBits(2, injected::PROTECTIONS), Check::OnlyBits(3, injected::MAP_FLAGS)],
+};
+const UNMAP: Rule = Rule { number: sysno::munmap, checks: &[] };
+
 /// The host calls that the Sentry can inject. The checks hold even against a broken Sentry.
 const INJECTED_CALLS: &[Rule] = &[
     // These five keep the host's map equal to the Sentry's.
-    Rule {
-        number: sysno::mmap,
-        checks: &[Check::OnlyBits(2, injected::PROTECTIONS), Check::OnlyBits(3, injected::MAP_FLAGS)],
-    },
-    Rule { number: sysno::munmap, checks: &[] },
+    MAP,
+    UNMAP,
     Rule { number: sysno::mprotect, checks: &[Check::OnlyBits(2, injected::PROTECTIONS)] },
     Rule { number: sysno::mremap, checks: &[Check::OnlyBits(3, injected::REMAP_FLAGS)] },
     Rule { number: sysno::madvise, checks: &[Check::OneOf(2, injected::ADVICE)] },
@@ -58,6 +61,9 @@ const INJECTED_CALLS: &[Rule] = &[
     // Lets go of the file that was last mapped.
     Rule { number: sysno::close, checks: &[Check::OneOf(0, &[FILE_FD])] },
 ];
+
+/// What needs no approval from the loader page, which only a stub that has never run guest code has.
+const LOADER_CALLS: &[Rule] = &[MAP, UNMAP];
 
 /// How the host goes on with a timed wait after a stop or a freeze. It need not run: the stub waits again.
 const RESUMED_WAIT: Rule = Rule { number: sysno::restart_syscall, checks: &[] };
@@ -109,6 +115,12 @@ impl Program {
         self.require(BPF_JGE, range.end as u32, false, otherwise);
     }
 
+    fn load_number(&mut self) {
+        self.load(ARCHITECTURE);
+        self.require(BPF_JEQ, abi::raw::ptrace::AUDIT_ARCH_X86_64, true, SECCOMP_RET_KILL_PROCESS);
+        self.load(NUMBER);
+    }
+
     fn rule(&mut self, rule: &Rule, action: u32) {
         let mut body = Self::default();
         for check in rule.checks {
@@ -135,12 +147,30 @@ impl Program {
     }
 }
 
-pub fn build(backend: Backend) -> Vec<Instruction> {
+/// Whether the loader page may make this call.
+pub fn is_loader_call(number: u32) -> bool {
+    LOADER_CALLS.iter().any(|rule| rule.number == number)
+}
+
+/// Decides a call from the loader page, and lets any other go on to the next instruction.
+fn loader_rules() -> Program {
+    let mut body = Program::default();
+    body.load(INSTRUCTION_POINTER + 4);
+    body.require(BPF_JEQ, (LOADER_PAGE.end >> 32) as u32, true, SECCOMP_RET_TRAP);
+    body.load_number();
+    LOADER_CALLS.iter().for_each(|rule| body.rule(rule, SECCOMP_RET_ALLOW));
+    body.finish(SECCOMP_RET_KILL_PROCESS);
     let mut program = Program::default();
+    program.load(INSTRUCTION_POINTER);
+    program.push(BPF_JMP | BPF_JEQ | BPF_K, LOADER_PAGE.end as u32, 0, body.0.len());
+    program.0.append(&mut body.0);
+    program
+}
+
+pub fn build(backend: Backend, has_loader_page: bool) -> Vec<Instruction> {
+    let mut program = if has_loader_page { loader_rules() } else { Program::default() };
     program.require_within(INSTRUCTION_POINTER, address::privileged()..address::end(), SECCOMP_RET_TRAP);
-    program.load(ARCHITECTURE);
-    program.require(BPF_JEQ, abi::raw::ptrace::AUDIT_ARCH_X86_64, true, SECCOMP_RET_KILL_PROCESS);
-    program.load(NUMBER);
+    program.load_number();
     match backend {
         Backend::Seccomp => {
             HAND_OFF.iter().for_each(|rule| program.rule(rule, SECCOMP_RET_ALLOW));
@@ -167,6 +197,7 @@ mod tests {
         for (who, rules) in [
             ("Guest", HAND_OFF),
             ("Guest, as an injected call", INJECTED_CALLS),
+            ("A stub that has not run guest code, from the loader page", LOADER_CALLS),
             ("Guest, also under ptrace", &[RECEIVE_FILE]),
         ] {
             let mut names: Vec<_> = rules.iter().map(|rule| sysno::name(rule.number).unwrap()).collect();

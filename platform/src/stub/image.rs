@@ -15,6 +15,8 @@ const ACTION_OFFSET: usize = 0x100;
 const PROGRAM_OFFSET: usize = 0x140;
 pub const STARTUP_CALLS_OFFSET: usize = 0x180;
 const FILTER_OFFSET: usize = 0x600;
+/// The `ret` is on the next page, so that the loader page can unmap itself.
+const SYSCALL_AND_RETURN: [u8; 3] = [0x0f, 0x05, 0xc3];
 const UNUSED_STACK: std::ops::Range<u64> = 0x7fff_ff00_0000..HOST_STACK_TOP - PAGE as u64;
 
 pub struct Image {
@@ -23,10 +25,10 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn new(backend: Backend, bitmap_count: usize) -> SysResult<Self> {
+    pub fn new(backend: Backend, bitmap_count: usize, has_loader_page: bool) -> SysResult<Self> {
         let file = memfd(c"cloison-stub", IMAGE_SIZE as u64, true)?;
         let memory = SharedMemory::map(&file, IMAGE_SIZE)?.leak();
-        let filter = filter::build(backend);
+        let filter = filter::build(backend, has_loader_page);
         let calls = startup_calls(backend, (bitmap_count * PAGE) as u64);
         assert!(STARTUP_CALLS_OFFSET + calls.as_bytes().len() <= FILTER_OFFSET);
         assert!(FILTER_OFFSET + filter.as_bytes().len() <= VDSO_OFFSET && super::code().len() <= PAGE);
@@ -43,6 +45,9 @@ impl Image {
         memory.write(FILTER_OFFSET, filter.as_bytes());
         memory.write(VDSO_OFFSET, &vdso::tables());
         memory.write(CODE_OFFSET, super::code());
+        if has_loader_page {
+            memory.write(LOADER_OFFSET + PAGE - 2, &SYSCALL_AND_RETURN);
+        }
         Ok(Self { file, globals: memory.view(GLOBALS_OFFSET) })
     }
 

@@ -6,6 +6,7 @@ mod launch;
 pub mod title;
 mod vdso;
 
+pub use filter::is_loader_call;
 pub use image::Image;
 pub use launch::{explain_death, launch};
 pub use vdso::host_vdso_hash;
@@ -18,8 +19,6 @@ use std::mem::offset_of;
 /// How a slot is mapped.
 pub const SLOT_PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
 pub const SLOT_FLAGS: i32 = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE;
-/// The most of a string that the stub copies.
-const MAX_TEXT: usize = 1024;
 
 std::arch::global_asm!(
     // The order matters: the filter and the signal handler tell the parts by their addresses.
@@ -39,6 +38,8 @@ std::arch::global_asm!(
     CACHED_REPLY_TICKS = const CACHED_REPLY_TICKS,
     G_GENERATION = const offset_of!(Globals, generation),
     PATTERN_EMPTY_PATH = const pattern::EMPTY_PATH,
+    PATTERN_ANCESTOR_OF = const pattern::ANCESTOR_OF,
+    PATTERN_IN_SET = const pattern::IN_SET,
     PATTERN_IS = const pattern::IS,
     PATTERN_OUTPUT = const pattern::OUTPUT,
     R_R10 = const offset_of!(Registers, r10),
@@ -78,6 +79,10 @@ std::arch::global_asm!(
     DATA_SIZE = const DATA_SIZE,
     BITMAPS = const BITMAPS,
     B_ASLEEP = const offset_of!(RequestBitmap, asleep),
+    B_NO_YIELD_UNTIL = const offset_of!(RequestBitmap, no_yield_until),
+    YIELD_SHIFT = const YIELD_SHIFT,
+    SLOW_YIELD_TICKS = const SLOW_YIELD_TICKS,
+    MAX_YIELD_DELAY = const MAX_YIELD_DELAY,
     B_SUMMARY = const offset_of!(RequestBitmap, summary),
     B_WORDS = const offset_of!(RequestBitmap, words),
     EFAULT = const libc::EFAULT,
@@ -97,8 +102,9 @@ std::arch::global_asm!(
     G_SPIN_TICKS = const offset_of!(Globals, spin_ticks),
     G_PREFETCH = const offset_of!(Globals, prefetch),
     G_ROUTES = const offset_of!(Globals, routes),
-    G_SPINNER = const offset_of!(Globals, spinner),
+    G_SPINNERS = const offset_of!(Globals, spinners),
     INTERRUPT_SIGNAL = const INTERRUPT_SIGNAL,
+    LOADER_CALL_FROM_CODE = const LOADER_OFFSET + PAGE - 2 - CODE_OFFSET,
     MAX_CPUS = const MAX_CPUS,
     MAX_TEXT = const MAX_TEXT,
     REQUEST = const state::REQUEST,

@@ -12,11 +12,15 @@ use zerocopy::{FromBytes, IntoBytes};
 
 const MAX_HEADERS_SIZE: usize = 64 << 10;
 const MAX_LOADER_PATH: u64 = 4096;
+/// The loaders of glibc and musl. They touch no part of a library before they have mapped it, so it can be mapped early.
+const KNOWN_LOADERS: [&[u8]; 2] = [b"/ld-linux-x86-64.so.2", b"/ld-musl-x86_64.so.1"];
 
 pub struct Elf {
     pub file: Arc<File>,
     header: FileHeader,
     segments: Vec<ProgramHeader>,
+    /// A program names it as its interpreter, by one of the `KNOWN_LOADERS`, and only root may write it.
+    pub is_known_loader: bool,
 }
 
 /// Where a file was put.
@@ -94,7 +98,7 @@ impl Elf {
         let Io::Content(content) = file.ops().io() else { return Err(EACCES.into()) };
         let read_at = |offset, bytes: &mut [u8]| file.read_at(task, offset, bytes);
         let (header, segments) = read_headers(head, content.size()?, read_at)?;
-        Ok(Self { file, header, segments })
+        Ok(Self { file, header, segments, is_known_loader: false })
     }
 
     fn loads(&self) -> impl Iterator<Item = &ProgramHeader> {
@@ -126,7 +130,14 @@ impl Elf {
         let (file, mut head) = (open_interpreter(task, path)?, [0; HEAD_SIZE]);
         file.read_at(task, 0, &mut head)?;
         let cause = || Some(format!("its interpreter \"{}\"", path.escape_ascii()));
-        Self::parse(task, file, &head).map(Some).map_err(|_| Failure { error: ELIBBAD, cause: cause() })
+        let loader =
+            Self::parse(task, file, &head).map_err(|_| Failure { error: ELIBBAD, cause: cause() })?;
+        let is_roots =
+            loader.file.location.inode().permissions().is_ok_and(|it| it.uid == 0 && it.mode & 0o022 == 0);
+        Ok(Some(Self {
+            is_known_loader: is_roots && KNOWN_LOADERS.iter().any(|name| path.ends_with(name)),
+            ..loader
+        }))
     }
 
     /// A relocatable file goes at `base`, or else where `mmap` would put it.

@@ -109,22 +109,22 @@ pub async fn load(task: &Task, mut request: Request) -> Result<Binprm, Failure> 
     let main = program.place(task, &mut mm, loader.is_some().then(|| stack.program_base()))?;
     mm.layout.heap = stack.heap_after(&main, loader.is_none() && program.is_relocatable());
     (mm.layout.code, mm.layout.data) = (main.code.clone(), main.data.clone());
+    let known_loader =
+        loader.as_ref().filter(|it| it.is_known_loader).map(|it| it.file.location.inode().id());
     let loader = loader.map(|loader| loader.place(task, &mut mm, None)).transpose()?;
+    // Only an open would tell what Landlock allows.
+    if let Some(loader) =
+        known_loader.filter(|_| task.kernel.platform.can_patch() && credentials.security.is_none())
+    {
+        mm.premap(task, &credentials, program.file.location.inode().id(), loader);
+    }
     let contents = stack.fill(&mut mm.layout, &request, &credentials, &main, loader.as_ref())?;
     let stack_pointer = mm.layout.stack;
 
     // The new process needs the core, and this one will not run again.
     task.with_space(|thread, _| thread.expect_long_wait());
-    let thread = task
-        .kernel
-        .platform
-        .new_address_space()
-        .await
-        .map_err(|error| if error == EAGAIN { error } else { lost_stub(error) })?;
-    let memory = mm
-        .build(task, &thread, program.file.clone())
-        .await
-        .map_err(|error| if error == ESRCH { lost_stub(error) } else { error })?;
+    let built = mm.build(task, program.file.clone()).await;
+    let (memory, thread) = built.map_err(|error| if error == ESRCH { lost_stub() } else { error })?;
     task.memory().map_or(Ok(()), |old| memory.inherit_mdwe(&old))?;
     thread.set_title(request.arguments.bytes());
     let tails = main.tails.iter().chain(loader.iter().flat_map(|loader| &loader.tails));
@@ -135,7 +135,7 @@ pub async fn load(task: &Task, mut request: Request) -> Result<Binprm, Failure> 
     {
         if !thread.defer_write(address, bytes) && thread.write(address, bytes) < bytes.len() {
             // A file can be too short for its headers, but the stack is there as long as the stub is.
-            return Err(if address == stack_pointer { lost_stub(ESRCH) } else { EFAULT }.into());
+            return Err(if address == stack_pointer { lost_stub() } else { EFAULT }.into());
         }
     }
     let is_readable = program.file.location.check_access(task, Access::READ).is_ok();
@@ -155,10 +155,8 @@ pub fn base_name(path: &[u8]) -> Vec<u8> {
 }
 
 /// The host kills a stub only for want of memory, unless someone tells it to.
-fn lost_stub(error: Errno) -> Errno {
+fn lost_stub() -> Errno {
     static SAID: std::sync::Once = std::sync::Once::new();
-    if error == ESRCH {
-        SAID.call_once(|| log::warn!("the host killed the stub of a program that was starting"));
-    }
+    SAID.call_once(|| log::warn!("the host killed the stub of a program that was starting"));
     ENOMEM
 }

@@ -135,7 +135,7 @@ impl Kernel {
             let make = async {
                 let thread = match firsts.get(&memory.id) {
                     Some(first) => first.sibling().await?,
-                    None => self.platform.new_address_space().await?,
+                    None => self.platform.new_address_space().await?.load(&[]).await?,
                 };
                 thread.wait_for_start().await?;
                 memory.apply(&mut changes, &thread).await?;

@@ -140,10 +140,17 @@ impl State {
     }
 
     /// Whether the address is in the program's ELF interpreter.
-    fn is_in_loader(&self, address: u64) -> bool {
+    pub(super) fn is_in_loader(&self, address: u64) -> bool {
         let file_at = |address| Some(Arc::as_ptr(&self.map.find(address)?.1.file.as_ref()?.file));
         let base = self.layout.auxiliary_vector.iter().find(|[key, _]| *key == u64::from(AT_BASE));
         base.and_then(|[_, base]| file_at(*base)).is_some_and(|loader| file_at(address) == Some(loader))
+    }
+
+    /// Whether `range` already shows the pages of a file that `vma` would. A loader maps a library whole, and then its
+    /// segments over that.
+    fn is_mapped_as(&self, range: &Range<u64>, vma: &Vma) -> bool {
+        let is_same = |(whole, old): (Range<u64>, &Vma)| range.end <= whole.end && old.can_merge_with(vma);
+        vma.vm_flags == VmFlags::UNWRITTEN && self.map.find(range.start).is_some_and(is_same)
     }
 
     /// Whether there may be no more VMAs. It charges for those that there are.
@@ -215,20 +222,26 @@ impl MemoryManager {
         }
         // A descriptor left open in the stub would keep the file busy on the host, or its memory in use.
         let release = mapping.file.is_some() && !mapping.may_keep_file && (must_close || mapping.shared);
-        let patchable = {
+        let (patchable, is_unchanged) = {
             let caller = task.instruction_pointer();
             let state = self.state.read();
-            let will_run = vma.protection.contains(Protection::EXEC) && state.is_in_loader(caller);
-            state.patches.consider(task, &state.map, &range, &vma, will_run)
+            let is_loader = vma.file.is_some() && state.is_in_loader(caller);
+            let will_run = is_loader && vma.protection.contains(Protection::EXEC);
+            let may_skip = is_loader && !mapping.populate && task.platform().has_fast_paths();
+            let patchable = state.patches.consider(task, &state.map, &range, &vma, will_run);
+            (patchable, may_skip && state.is_mapped_as(&range, &vma))
         };
+        let file = vma.file.as_ref().map(|mapped| &mapped.file);
         let mut calls = Patchable::calls(patchable.as_ref(), range.clone(), &vma, mapping);
         calls.extend(
             (release && !patchable.as_ref().is_some_and(Patchable::is_patched))
                 .then(InjectedCall::release_file),
         );
-        if patchable.is_some() {
+        let is_made =
+            is_unchanged && patchable.is_none() || self.claim_premapped(task, &range, file, &calls).await;
+        if !is_made && patchable.is_some() {
             task.execute(&calls).await?;
-        } else {
+        } else if !is_made {
             self.inject_on_resume(task, &calls, range.clone(), None).await?;
         }
         let State { map, patches, .. } = &mut *self.state.write();

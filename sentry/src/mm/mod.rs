@@ -14,6 +14,7 @@ mod mapping;
 mod patching;
 mod policy;
 mod populate;
+mod premap;
 mod remap;
 mod saved;
 mod space;
@@ -25,6 +26,7 @@ pub use checkpoint::{HostChanges, Stubs};
 pub use map::LOWEST_ADDRESS;
 pub use mapping::{MAX_MAP_COUNT, MapRequest, page_range};
 pub use populate::{populate, populate_locked};
+pub use premap::Premaps;
 pub use space::{MAX_AUXILIARY_ENTRIES, MemoryManager, MmBuilder, MmLayout, MmUser};
 pub use text::Texts;
 pub use vma::{MappedFile, VmFlags, Vma};
@@ -45,6 +47,8 @@ pub trait MmCaller: VfsCaller {
     fn platform(&self) -> &'static Platform;
 
     fn texts(&self) -> &Texts;
+
+    fn premaps(&self) -> &Premaps;
 
     fn instruction_pointer(&self) -> u64;
 

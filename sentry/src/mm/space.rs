@@ -3,11 +3,13 @@
 use super::Mdwe;
 use super::map::Map;
 use super::patching::{Patchable, Patches};
+use super::premap::Premapping;
 use super::vma::{VmFlags, Vma};
+use crate::auth::Credentials;
 use crate::base::ObjectId;
 use crate::mm::MmCaller;
 use crate::prelude::*;
-use crate::vfs::File;
+use crate::vfs::{File, InodeId};
 use abi::memory::Protection;
 use platform::{InjectedCall, Mapping, Thread};
 use std::ops::Range;
@@ -67,6 +69,7 @@ pub(super) struct State {
     pub mdwe: Mdwe,
     pub patches: Patches,
     pub undo: Option<super::deferred::Undo>,
+    pub premapping: Option<Box<Premapping>>,
 }
 
 pub const MAX_AUXILIARY_ENTRIES: usize = 64;
@@ -93,6 +96,7 @@ pub struct MmBuilder {
     pub(super) map: Map,
     calls: Vec<InjectedCall>,
     patches: Patches,
+    premapping: Option<Box<Premapping>>,
     pub layout: MmLayout,
 }
 
@@ -119,15 +123,33 @@ impl MmBuilder {
         self.map.highest_gap(size, alignment, super::LOWEST_ADDRESS..self.layout.mapping_top).or_errno(ENOMEM)
     }
 
-    /// `thread` is the first of an empty address space.
+    /// Also maps what this program's loader mapped last time. Call it when all else has been added.
+    pub fn premap(&mut self, task: &dyn MmCaller, who: &Credentials, program: InodeId, loader: InodeId) {
+        let is_free = |range| self.map.is_free(range);
+        let premapping = Premapping::new(task, who, [program, loader], self.layout.mapping_top, is_free);
+        self.premapping = Some(Box::new(premapping));
+    }
+
+    /// Returns the address space with its first thread. `ESRCH` if the host has killed that.
     pub async fn build(
-        self,
+        mut self,
         task: &dyn MmCaller,
-        thread: &Thread,
         executable: Arc<File>,
-    ) -> SysResult<Arc<MemoryManager>> {
-        let (memory, calls) = self.finish(task, executable);
-        thread.execute(&calls).await.map(|()| memory)
+    ) -> SysResult<(Arc<MemoryManager>, Thread)> {
+        let thread = loop {
+            let space = task.platform().new_address_space().await;
+            let space =
+                space.map_err(|error| if matches!(error, EAGAIN | ESRCH) { error } else { ENOMEM })?;
+            let ahead = self.premapping.as_ref().map_or(&[][..], |premapping| premapping.ahead());
+            match space.load(&[&self.calls, ahead].concat()).await {
+                // The program may not need what the host has refused.
+                Err(error) if error != ESRCH && !ahead.is_empty() => {
+                    self.premapping.take().iter().for_each(|it| it.forget(task))
+                }
+                thread => break thread?,
+            }
+        };
+        Ok((self.finish(task, executable).0, thread))
     }
 
     /// The address space, and the calls that a thread of it must make first.
@@ -136,7 +158,7 @@ impl MmBuilder {
         task: &dyn MmCaller,
         executable: Arc<File>,
     ) -> (Arc<MemoryManager>, Vec<InjectedCall>) {
-        let Self { map, calls, patches, layout } = self;
+        let Self { map, calls, patches, premapping, layout } = self;
         let state = State {
             map,
             quota: Mutex::default(),
@@ -145,6 +167,7 @@ impl MmBuilder {
             locks_new_vmas: false,
             patches,
             undo: None,
+            premapping,
         };
         (MemoryManager::new(task, state, executable, true), calls)
     }
@@ -184,6 +207,7 @@ impl MemoryManager {
                 locks_new_vmas: false,
                 patches,
                 undo: None,
+                premapping: None,
             }
         };
         let copy = Self::new(task, state, self.executable.clone(), self.dumpable.load(Relaxed));

@@ -64,6 +64,12 @@ impl OpenDirectory {
         Ok(start)
     }
 
+    /// Whether `read` would give no entry.
+    pub fn is_at_end(&self, file: &File) -> bool {
+        let count = self.listing.lock().as_ref().map(|(entries, _)| entries.len() as u64 + 2);
+        count.is_some_and(|count| file.position() >= count) && !file.location.dentry.is_deleted()
+    }
+
     /// Has the next `read` give the entries again that the guest could not be given.
     pub fn go_back(&self, file: &File, position: u64) {
         let _guard = file.position_lock.lock();

@@ -24,9 +24,11 @@ pub trait FileSystem: Any + Send + Sync {
     /// For a `Restorer`.
     fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref>;
 
-    /// Applies changes made outside the sandbox. Called once when a walk starts in or enters this
-    /// file system, and before the attributes or entries of an open file are read.
-    fn refresh(&self) {}
+    /// Applies changes made outside the sandbox. Called when a walk starts in or enters this file system, and before the
+    /// attributes or entries of an open file are read. True if it has done so for every file system.
+    fn refresh(&self) -> bool {
+        false
+    }
 
     /// Whether the files are stored rather than generated, and so change only when written.
     fn is_stored(&self) -> bool {

@@ -39,6 +39,8 @@ pub struct Walk<'a> {
     /// The starting directory, if the walk may not leave it.
     scope: Option<VfsPath>,
     links: u32,
+    /// The host's changes have been applied since the walk began.
+    is_refreshed: bool,
 }
 
 /// The last component of a path. The name is empty if the path is only slashes.
@@ -84,7 +86,7 @@ impl<'a> Walk<'a> {
         if !path.is_empty() && !base.is_directory() {
             return err(ENOTDIR);
         }
-        base.mount.fs().refresh();
+        let is_refreshed = base.mount.fs().refresh();
         let scope = restrictions.intersects(SCOPED).then(|| base.clone());
         Ok(Self {
             task,
@@ -95,6 +97,7 @@ impl<'a> Walk<'a> {
             names: SmallVec::new(),
             scope,
             links: 0,
+            is_refreshed,
         })
     }
 
@@ -117,6 +120,18 @@ impl<'a> Walk<'a> {
         let mut walk = Self::start(task, who, at, path, ResolveFlags::empty())?;
         walk.go(path, !lookup.contains(Lookup::NO_FOLLOW))?;
         Ok(walk)
+    }
+
+    /// Walks to a directory. `ELOOP` if any name of `path` is a symbolic link.
+    pub fn without_links(task: &'a dyn VfsCaller, path: &[u8]) -> SysResult<Self> {
+        let mut walk = Self::start(task, task.credentials(), Fd::CWD, path, ResolveFlags::NO_SYMLINKS)?;
+        walk.go(path, true)?;
+        if walk.inode().kind() == FileKind::Directory { Ok(walk) } else { err(ENOTDIR) }
+    }
+
+    /// Whether the directory may be searched, and has no such name.
+    pub fn lacks(mut self, name: &[u8]) -> bool {
+        self.go(name, false) == Err(ENOENT)
     }
 
     pub fn inode(&self) -> &Arc<dyn Inode> {
@@ -247,7 +262,7 @@ impl<'a> Walk<'a> {
             if self.restrictions.contains(ResolveFlags::NO_XDEV) {
                 return err(EXDEV);
             }
-            to.mount.fs().refresh();
+            self.is_refreshed = self.is_refreshed || to.mount.fs().refresh();
         }
         self.base = to;
         self.trail.clear();

@@ -34,13 +34,7 @@ impl ExpectedCalls {
     pub fn replace(&mut self, calls: &[InjectedCall]) -> usize {
         let skipped = self.calls.len() - self.approved;
         (self.calls, self.approved, self.repeats) = (calls.into(), 0, 0);
-        for injected in self.calls.iter_mut().filter(|injected| injected.may_keep_file) {
-            if let Some(descriptor) =
-                injected.file.as_ref().and_then(|file| self.inherited_fds.descriptor_of(file))
-            {
-                (injected.arguments[4], injected.file) = (descriptor as u64, None);
-            }
-        }
+        self.calls.iter_mut().for_each(|injected| self.inherited_fds.apply_to(injected));
         skipped
     }
 

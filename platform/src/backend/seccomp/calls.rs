@@ -4,17 +4,29 @@ use super::approver::Cookie;
 use super::slots::SlotSet;
 use super::{PendingClone, SeccompStub};
 use crate::backend::process::{Exited, HostProcess};
-use crate::host::process;
-use crate::layout::{self, MAX_INJECTED_CALLS, command, event};
+use crate::host::{process, store_bytes};
+use crate::layout::{self, DATA_SIZE, LOADER_PAGE, MAX_INJECTED_CALLS, Slot, command, event};
 use crate::{InjectedCall, stub};
 use abi::{errno::*, sysno};
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::IntoBytes;
+
+const CALL_SIZE: usize = 64;
+const MAX_LOADER_CALLS: usize = MAX_INJECTED_CALLS + DATA_SIZE / CALL_SIZE;
+const _: () = assert!(offset_of!(Slot, calls) + MAX_INJECTED_CALLS * CALL_SIZE == offset_of!(Slot, data));
 
 impl SeccompStub {
-    fn write_call(&self, index: usize, injected: &InjectedCall) {
-        let words = std::iter::once(injected.number.into()).chain(injected.arguments);
-        self.slot().calls[index].iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+    fn write_call(&self, index: usize, injected: &InjectedCall, is_from_loader_page: bool) {
+        let [a, b, c, d, e, f] = injected.arguments;
+        let words = [injected.number.into(), a, b, c, d, e, f, is_from_loader_page.into()];
+        match self.slot().calls.get(index) {
+            Some(call) => call.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed)),
+            None => {
+                store_bytes(&self.slot().data[(index - MAX_INJECTED_CALLS) * CALL_SIZE..], words.as_bytes())
+            }
+        }
     }
 
     async fn run_command(&self, process: &HostProcess, command: u8) -> SysResult<u64> {
@@ -35,7 +47,11 @@ impl SeccompStub {
     fn post_calls(&self, calls: &[InjectedCall]) {
         let mut expected = self.expected.lock();
         expected.replace(calls);
-        expected.calls().iter().enumerate().for_each(|(index, injected)| self.write_call(index, injected));
+        expected
+            .calls()
+            .iter()
+            .enumerate()
+            .for_each(|(index, injected)| self.write_call(index, injected, false));
         self.slot().call_count.store(calls.len() as u32, Relaxed);
     }
 
@@ -77,6 +93,33 @@ impl SeccompStub {
         Ok(result)
     }
 
+    /// Has a stub that has never run guest code make `calls`, and then unmap its loader page. Nothing but the Sentry has
+    /// written its slot, so a call needs the approver only if it needs to be given a file.
+    pub async fn load(&self, process: &HostProcess, calls: &[InjectedCall]) -> SysResult<()> {
+        let (mut calls, mut held_file) = ([calls, &[InjectedCall::unmap(LOADER_PAGE)]].concat(), None);
+        for batch in calls.chunks_mut(MAX_LOADER_CALLS) {
+            let (inherited_fds, mut to_approve) = (self.expected.lock().inherited_fds.clone(), Vec::new());
+            for (index, injected) in batch.iter_mut().enumerate() {
+                inherited_fds.apply_to(injected);
+                let file = injected.file.as_ref().map(|file| Arc::as_ptr(file).addr());
+                let is_from_loader_page =
+                    stub::is_loader_call(injected.number) && file.is_none_or(|_| file == held_file);
+                if !is_from_loader_page {
+                    held_file = file;
+                    to_approve.push(injected.clone());
+                }
+                self.write_call(index, injected, is_from_loader_page);
+            }
+            self.expected.lock().replace(&to_approve);
+            self.slot().call_count.store(batch.len() as u32, Relaxed);
+            self.run_calls(process).await?;
+        }
+        if process::read_memory(process.pid(), LOADER_PAGE.start, &mut [0]) > 0 {
+            return Err(process.kill_for("its stub kept the loader page").await.into());
+        }
+        Ok(())
+    }
+
     /// Gives the zygote the files that have become popular, so that new processes inherit them.
     pub async fn update_inherited_fds(&self, process: &HostProcess) {
         let Some((inherited_fds, calls)) =
@@ -97,7 +140,7 @@ impl SeccompStub {
         new: u32,
     ) -> SysResult<u32> {
         self.execute(process, &[]).await?;
-        self.write_call(0, &InjectedCall::new(0, [address, old.into(), new.into(), 0, 0, 0]));
+        self.write_call(0, &InjectedCall::new(0, [address, old.into(), new.into(), 0, 0, 0]), false);
         Ok(self.run_command(process, command::EXCHANGE).await? as u32)
     }
 
@@ -152,7 +195,7 @@ impl SeccompStub {
             }
         }
         *stub.pending_clone.lock() =
-            Some(PendingClone { _cookie: cookie, _parent_slots: self.slot_handle.slot_set.clone() });
+            Some(PendingClone { _cookie: cookie, parent_slots: self.slot_handle.slot_set.clone() });
         // The child may have been abandoned before its pid was known.
         if child.death().is_some() {
             stub.abandon_clone();

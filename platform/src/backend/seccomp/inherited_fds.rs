@@ -50,7 +50,15 @@ fn descriptor(place: usize) -> i32 {
 }
 
 impl InheritedFds {
-    pub fn descriptor_of(&self, file: &Arc<OwnedFd>) -> Option<i32> {
+    /// Has a call name the inherited descriptor of its file, if there is one, so that none need be given.
+    pub fn apply_to(&self, injected: &mut InjectedCall) {
+        let file = injected.file.as_ref().filter(|_| injected.may_keep_file);
+        if let Some(descriptor) = file.and_then(|file| self.descriptor_of(file)) {
+            (injected.arguments[4], injected.file) = (descriptor as u64, None);
+        }
+    }
+
+    fn descriptor_of(&self, file: &Arc<OwnedFd>) -> Option<i32> {
         self.files.iter().position(|held| held.as_ptr() == Arc::as_ptr(file)).map(descriptor)
     }
 

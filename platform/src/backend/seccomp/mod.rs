@@ -43,7 +43,7 @@ pub struct SeccompStub {
 struct PendingClone {
     _cookie: Cookie,
     /// The slots that it has inherited.
-    _parent_slots: Arc<SlotSet>,
+    parent_slots: Arc<SlotSet>,
 }
 
 /// What we know of the stub's state.
@@ -177,10 +177,23 @@ impl SeccompStub {
         }
     }
 
+    /// Approval does not prove that a forked child has unmapped them, and they may later be those of a stub that has the
+    /// loader page.
+    fn has_kept_parents_slots(&self, process: &HostProcess) -> bool {
+        let inherited = self.pending_clone.lock().as_ref().map(|pending| pending.parent_slots.clone());
+        let is_mapped = |address| crate::host::process::read_memory(process.pid(), address, &mut [0]) > 0;
+        inherited.is_some_and(|slots| {
+            !Arc::ptr_eq(&slots, &self.slot_handle.slot_set) && slots.further_addresses().any(is_mapped)
+        })
+    }
+
     /// Waits for a new process to report.
     pub async fn wait_for_start(&self, process: &HostProcess) -> Result<(), Exited> {
         self.expect_event(process, event::FRAME, false).await?;
         self.check_calls_made(process).await?;
+        if self.has_kept_parents_slots(process) {
+            return Err(process.kill_for("it kept its parent's slots").await);
+        }
         *self.pending_clone.lock() = None;
         let mut stub_state = self.stub_state.lock();
         stub_state.has_frame = true;

@@ -3,19 +3,27 @@
 //!
 //! The Sentry never reads them back, so a guest that rewrites them misleads only itself.
 
+use super::SeccompStub;
 use crate::host::store_bytes;
-use crate::layout::{Globals, MAX_CACHED_REPLIES, Slot, SlotReply, pattern};
+use crate::layout::{DATA_SIZE, Globals, MAX_CACHED_REPLIES, MAX_TEXT, Slot, SlotReply, pattern};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// What an argument must be for a reply to apply.
 #[derive(Clone, Copy)]
 pub enum Pattern {
+    Any,
     Is(u32),
+    /// It has none of these bits.
+    Without(u32),
     /// Where the output goes.
     Output,
     EmptyPath,
     /// One more than the position of a bit that is set in `CachedReplies::set`.
     InSet,
+    /// One of the list at this offset in `CachedReplies::paths`, or a directory above one.
+    AncestorOf(u32),
+    /// One of such a list, or a path below one.
+    DescendantOf(u32),
 }
 
 pub struct CachedReply<'a> {
@@ -31,6 +39,14 @@ pub struct CachedReplies<'a> {
     pub replies: &'a [CachedReply<'a>],
     pub output: &'a [u8],
     pub set: u64,
+    /// Lists of absolute paths. Each path ends in a NUL, and each list in another.
+    pub paths: &'a [u8],
+}
+
+impl<'a> CachedReplies<'a> {
+    pub fn new(generation: Generation, replies: &'a [CachedReply<'a>]) -> Self {
+        Self { generation, replies, output: &[], set: 0, paths: &[] }
+    }
 }
 
 /// A value of the generation counter for cached replies. Any syscall that might change such a reply ends the
@@ -66,18 +82,22 @@ pub struct ReplyCache {
     constants: usize,
 }
 
-fn write(entry: &SlotReply, reply: &CachedReply<'_>) {
+/// `paths_at` is where the paths are in the slot's data.
+fn write(entry: &SlotReply, reply: &CachedReply<'_>, paths_at: u32) {
     let mut patterns = [pattern::ANY; 4];
     for ((code, value), argument) in patterns.iter_mut().zip(&entry.values).zip(reply.arguments) {
-        *code = match *argument {
-            Pattern::Is(wanted) => {
-                value.store(wanted, Relaxed);
-                pattern::IS
-            }
-            Pattern::Output => pattern::OUTPUT,
-            Pattern::EmptyPath => pattern::EMPTY_PATH,
-            Pattern::InSet => pattern::IN_SET,
+        let wanted;
+        (*code, wanted) = match *argument {
+            Pattern::Any => (pattern::ANY, 0),
+            Pattern::Is(wanted) => (pattern::IS, wanted),
+            Pattern::Without(bits) => (pattern::WITHOUT, bits),
+            Pattern::Output => (pattern::OUTPUT, 0),
+            Pattern::EmptyPath => (pattern::EMPTY_PATH, 0),
+            Pattern::InSet => (pattern::IN_SET, 0),
+            Pattern::AncestorOf(offset) => (pattern::ANCESTOR_OF, paths_at + offset),
+            Pattern::DescendantOf(offset) => (pattern::DESCENDANT_OF, paths_at + offset),
         };
+        value.store(wanted, Relaxed);
     }
     entry.patterns.store(u32::from_le_bytes(patterns), Relaxed);
     entry.result.store(reply.result, Relaxed);
@@ -90,18 +110,18 @@ impl ReplyCache {
         if constants.len() < MAX_CACHED_REPLIES
             && constants.iter().all(|reply| reply.number.load(Relaxed) != number)
         {
-            write(&slot.replies[self.constants], &CachedReply { number, arguments: &[], result });
+            write(&slot.replies[self.constants], &CachedReply { number, arguments: &[], result }, 0);
             self.constants += 1;
             slot.constant_count.store(self.constants as u8, Relaxed);
             slot.reply_count.store(self.constants as u8, Relaxed);
         }
     }
 
-    pub fn replies(&self, slot: &Slot, replies: &CachedReplies<'_>) {
+    fn replies(&self, slot: &Slot, replies: &CachedReplies<'_>, paths_at: u32) {
         assert!(replies.output.len() <= slot.reply_output.len());
         let entries = slot.replies[self.constants..].iter().zip(replies.replies);
         slot.reply_count.store((self.constants + entries.len()) as u8, Relaxed);
-        entries.for_each(|(entry, reply)| write(entry, reply));
+        entries.for_each(|(entry, reply)| write(entry, reply, paths_at));
         store_bytes(&slot.reply_output, replies.output);
         slot.reply_output_size.store(replies.output.len() as u8, Relaxed);
         slot.reply_set.store(replies.set, Relaxed);
@@ -115,5 +135,18 @@ impl ReplyCache {
         slot.reply_count.store(0, SeqCst);
         slot.may_close.store(0, SeqCst);
         slot.delegation.descriptor.store(0, SeqCst);
+    }
+}
+
+impl SeccompStub {
+    /// Does nothing if the paths do not fit. They take the place of read-ahead, and leave the stub room to copy an argument.
+    pub fn cache_replies(&self, replies: &CachedReplies<'_>) {
+        let (slot, mut stub_state) = (self.slot(), self.stub_state.lock());
+        let Some(paths_at) = DATA_SIZE.checked_sub(replies.paths.len()).filter(|at| *at >= MAX_TEXT) else {
+            return;
+        };
+        if replies.paths.is_empty() || stub_state.buffer.put_at_end(slot, replies.paths) {
+            stub_state.reply_cache.replies(slot, replies, paths_at as u32);
+        }
     }
 }

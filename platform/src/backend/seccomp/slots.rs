@@ -122,6 +122,11 @@ impl SlotSet {
         self.table.lock().slots.len() > 1
     }
 
+    /// The guest's address of each slot but the first.
+    pub fn further_addresses(&self) -> impl Iterator<Item = u64> + use<> {
+        (1..self.table.lock().slots.len()).map(|position| SLOTS + (position * SLOT_SIZE) as u64)
+    }
+
     pub fn take_slot(self: &Arc<Self>) -> SysResult<SlotHandle> {
         let mut table = self.table.lock();
         let position = table.vacant.pop().unwrap_or(table.slots.len());

@@ -314,7 +314,12 @@ label entry
     mov [rbx + {S_CPU}], cx
     cmp eax, {SYS_CLONE}
     je 3f
-    syscall
+    cmp byte ptr [r13 + 56], 0
+    je 5f
+    lea rcx, [rip + cloison_stub_start + {LOADER_CALL_FROM_CODE}]
+    call rcx
+    jmp 2f
+5:  syscall
 2:  cmp rax, -4095
     jae 4f
     inc r12d

@@ -17,12 +17,9 @@
     host_cpu r12d
     mov [rbx + {S_CPU}], r12w
     movzx r12d, byte ptr [r15 + {G_ROUTES} + r12]
-    mov r13d, [r15 + {G_SPINNER}]
-    lea eax, [r13 - 1]
+    movzx r13d, byte ptr [r15 + {G_SPINNERS} + r12]
     test r13d, r13d
     jz .Lpost_to_own_core
-    cmp eax, r12d
-    je .Lpost_to_own_core
     mov eax, {AWAITED}
     mov ecx, {TAKEN}
     lock cmpxchg [rbx + {S_STATE}], ecx
@@ -45,7 +42,7 @@
     sub eax, r14d
     cmp eax, [r15 + {G_SPIN_TICKS} + 4 * rcx - 4]
     jae 2f
-    cmp r13d, [r15 + {G_SPINNER}]
+    cmp r13b, [r15 + {G_SPINNERS} + r12]
     je 1b
 2:  cmp ecx, {REQUEST}
     jne .Lsleep
@@ -57,15 +54,48 @@
     call .Lnotify
     xor eax, eax
     cmp [rdi + {B_ASLEEP}], eax
-    je .Lsleep
+    je .Lyield
     xchg [rdi + {B_ASLEEP}], eax
 .Lwake_worker:
     mov esi, {FUTEX_WAKE}
     mov edx, 0x7fffffff
     mov eax, {SYS_FUTEX}
     syscall
-// Usually the worker has preempted this thread and replied by now. A yield would be cheaper than sleeping, but the
-// scheduler then makes the thread forfeit a whole time slice.
+// Usually the worker has preempted this thread and replied by now. If not, a yield is cheaper than sleeping, after which
+// the host may wake the thread on another core. But beside a busy thread a yield forfeits a time slice, so a slow one
+// puts off the next for sixteen times as long.
+.Lyield:
+    cmp byte ptr [rbx + {S_KIND}], {EVENT_CALL}     // other events come as processes start and end, when others are busy
+    jne .Lsleep
+    mov r13d, 3
+1:  mov eax, [rbx + {S_STATE}]
+    and eax, {PENDING}
+    jz .Lreplied
+    cmp eax, {BLOCKED}
+    je .Lsleep
+    rdtsc
+    mov r14d, eax
+    shrd eax, edx, {YIELD_SHIFT}
+    mov esi, eax
+    mov ecx, [rdi + {B_NO_YIELD_UNTIL}]
+    sub ecx, eax
+    cmp ecx, {MAX_YIELD_DELAY}
+    jbe .Lsleep
+    mov eax, {SYS_SCHED_YIELD}
+    syscall
+    rdtsc
+    sub eax, r14d
+    cmp eax, {SLOW_YIELD_TICKS}
+    jae 2f
+    dec r13d
+    jnz 1b
+    jmp .Lsleep
+2:  shr eax, {YIELD_SHIFT} - 4
+    mov ecx, {MAX_YIELD_DELAY}
+    cmp eax, ecx
+    cmova eax, ecx
+    add eax, esi
+    mov [rdi + {B_NO_YIELD_UNTIL}], eax
 .Lsleep:
     mov eax, [rbx + {S_STATE}]
     test eax, {PENDING}

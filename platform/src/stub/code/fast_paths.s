@@ -17,67 +17,57 @@
     cmp rax, {SYS_PREAD}
     je .Lfast_path_read
 1:  movzx r9d, byte ptr [rbx + {S_REPLY_COUNT}]
-    mov r8d, -1
+    mov ebp, -1
     lea r12, [rbx + {S_REPLIES} - {A_SIZE}]
-1:  inc r8d
+1:  inc ebp
     add r12, {A_SIZE}
-    cmp r8d, r9d
+    cmp ebp, r9d
     jae .Lmiss
     mov ecx, [r12 + {A_NUMBER}]
-    cmp rcx, rax
+    cmp rcx, [rbx + {R_RAX}]
     jne 1b
-    cmp r8b, [rbx + {S_CONSTANT_COUNT}]
-    jb 5f
-    call .Lcheck_expiry
-    jc .Lmiss
+    cmp bpl, [rbx + {S_CONSTANT_COUNT}]
+    jb 3f
     xor r13d, r13d                      // where the output goes
     mov r14d, {R_RDI} | {R_RSI} << 8 | {R_RDX} << 16 | {R_R10} << 24
     xor r8d, r8d
 2:  movzx eax, r14b
     mov rsi, [rbx + rax]
-    cmp byte ptr [r12 + r8 + {A_PATTERNS}], {PATTERN_IS}
-    jb 4f
-    ja 3f
-    mov eax, [r12 + 4 * r8 + {A_VALUES}]
-    cmp rax, rsi
-    jne .Lmiss
-    jmp 4f
-3:  call .Lmatch_pointer_or_set
-    jc .Lmiss
-4:  inc r8d
+    movzx eax, byte ptr [r12 + r8 + {A_PATTERNS}]
+    mov r10d, [r12 + 4 * r8 + {A_VALUES}]
+    call .Lmatch_argument
+    jc 1b
+    inc r8d
     shr r14d, 8
     jnz 2b
+    call .Lcheck_expiry
+    jc .Lmiss
     test r13, r13
-    jz 5f
+    jz 3f
     mov rdi, r13
     lea rsi, [rbx + {S_REPLY_OUTPUT}]
     movzx ecx, byte ptr [rbx + {S_REPLY_OUTPUT_SIZE}]
     call .Lcopy
     jc .Lmiss
-5:  movsxd rax, dword ptr [r12 + {A_RESULT}]
+3:  movsxd rax, dword ptr [r12 + {A_RESULT}]
     mov [rbx + {S_RESULT}], rax
     clc
     ret
-// Matches an argument against a cached reply's pattern, or sets the carry flag. The argument is in rsi, and its index in
-// r8.
-.Lmatch_pointer_or_set:
-    movzx eax, byte ptr [r12 + r8 + {A_PATTERNS}]
-    cmp al, {PATTERN_EMPTY_PATH}
-    ja 2f
-    lea rcx, [rip + cloison_stub_start - {CODE_OFFSET} - 0x10000 - 256]
-    lea rdx, [rsi - 0x10000]
-    cmp rdx, rcx                        // a null, or not the guest's own memory
-    jae .Lmiss
-    cmp al, {PATTERN_OUTPUT}
-    jne 1f
-    mov r13, rsi
-    ret
-1:  lea rdi, [rbx + {S_DATA}]
-    mov ecx, 1
-    call .Lcopy_text
-    jc .Lmiss
-    cmp byte ptr [rdi - 1], 0
+// Sets the carry flag unless the argument in rsi matches the pattern in al, whose value is in r10.
+.Lmatch_argument:
+    cmp al, {PATTERN_IN_SET}
+    ja .Lmatch_pointer
+    je 2f
+    cmp al, {PATTERN_IS}
+    ja 1f
+    jb .Lmatch
+    cmp rsi, r10
     jne .Lmiss
+.Lmatch:
+    clc
+    ret
+1:  test rsi, r10
+    jnz .Lmiss
     ret
 2:  dec rsi
     cmp rsi, 63
@@ -85,6 +75,53 @@
     bt [rbx + {S_REPLY_SET}], rsi
     cmc
     ret
+.Lmatch_pointer:
+    lea rcx, [rip + cloison_stub_start - {CODE_OFFSET} - 0x10000 - {MAX_TEXT}]
+    lea rdx, [rsi - 0x10000]
+    cmp rdx, rcx                        // a null, or not the guest's own memory
+    jae .Lmiss
+    cmp al, {PATTERN_OUTPUT}
+    jne 1f
+    mov r13, rsi
+    ret
+1:  mov edx, eax
+    lea rdi, [rbx + {S_DATA}]
+    mov ecx, {MAX_TEXT}
+    cmp al, {PATTERN_EMPTY_PATH}
+    jne 1f
+    mov ecx, 1                          // no more, since read-ahead may follow
+1:  call .Lcopy_text
+    jc .Lmiss
+    test al, al
+    jnz .Lmiss
+    cmp dl, {PATTERN_EMPTY_PATH}
+    je .Lmatch
+    cmp byte ptr [rbx + {S_DATA}], '/'
+    jne .Lmiss
+// A path of the list matches if it equals the argument, or if they first differ by the two bytes in dx.
+    cmp dl, {PATTERN_ANCESTOR_OF}
+    mov edx, '/'
+    je 1f
+    shl edx, 8
+1:  lea rsi, [rbx + r10 + {S_DATA}]
+2:  cmp byte ptr [rsi], 0
+    je .Lmiss
+    lea rdi, [rbx + {S_DATA}]
+3:  mov al, [rsi]
+    mov ah, [rdi]
+    inc rsi
+    inc rdi
+    cmp al, ah
+    jne 4f
+    test al, al
+    jnz 3b
+    ret
+4:  cmp ax, dx
+    je .Lmatch
+5:  test al, al
+    jz 2b
+    lodsb
+    jmp 5b
 // Sets the carry flag if the cached replies and the read-ahead buffer have expired.
 .Lcheck_expiry:
     mov eax, [r15 + {G_GENERATION}]
@@ -116,6 +153,8 @@
     jb .Lmiss
     mov rdi, [rbx + {R_RSI}]
     mov r8, [rbx + {R_RDX}]
+    test r8, r8                         // the file may be one that cannot be read
+    jz .Lmiss
     movabs rax, {GUEST_TOP}
     sub rax, rdi
     jb .Lmiss

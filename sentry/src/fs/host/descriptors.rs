@@ -27,6 +27,8 @@ pub struct Descriptors {
     /// How many times a copy has replaced the file. A reader opened before that refers to the original.
     copies: u32,
     pub(super) has_switched_to_copy: bool,
+    /// A guest has mapped the file so that it can write it with no call.
+    pub(super) was_mapped_writable: bool,
     pub(super) copy_up_target: Weak<CopyUpTarget>,
 }
 

@@ -38,7 +38,6 @@ impl HostFile {
         let file = Self { node, fd, copy_up_target, is_writer, write_flags };
         if flags.contains(OpenFlags::TRUNC) {
             file.truncate(&*file.node.descriptor(true)?, 0)?;
-            file.node.state.lock().content_validity = Validity::NONE;
         }
         if is_writer {
             file.node.remap_copied_up_file(task);
@@ -51,14 +50,20 @@ impl HostFile {
         self.copy_up_target.as_ref().and_then(|it| it.reader()).map_or(Cow::Borrowed(&self.fd), Cow::Owned)
     }
 
+    /// For the outcome of a change to the contents. No event reports it if the descriptor's own name is gone.
+    fn changed<T>(&self, outcome: T) -> T {
+        self.node.state.lock().content_validity = Validity::NONE;
+        outcome
+    }
+
     /// Here and in `write`, a descriptor that turns out to be read-only is of a file whose contents the gofer checks.
     fn truncate(&self, fd: &OwnedFd, size: u64) -> SysResult<()> {
-        match rustix::fs::ftruncate(fd, size) {
+        self.changed(match rustix::fs::ftruncate(fd, size) {
             Err(rustix::io::Errno::INVAL) => {
                 self.node.ask(Operation::Change(Change { size: Some(size), ..Change::default() })).map(drop)
             }
-            outcome => Ok(outcome?),
-        }
+            outcome => outcome.map_err(Errno::from),
+        })
     }
 
     fn write(
@@ -68,7 +73,7 @@ impl HostFile {
         source: &mut dyn Source,
         flags: ReadWriteFlags,
     ) -> SysResult<usize> {
-        in_chunks(scratch, source.remaining(), |buffer, done| {
+        self.changed(in_chunks(scratch, source.remaining(), |buffer, done| {
             let count = source.peek(buffer)?;
             let (bytes, offset) = ([IoSlice::new(&buffer[..count])], position(offset, done)?);
             let written = match retry_on_intr(|| rustix::io::pwritev2(&self.fd, &bytes, offset, flags)) {
@@ -86,7 +91,7 @@ impl HostFile {
             };
             source.advance(written);
             Ok(written)
-        })
+        }))
     }
 }
 
@@ -123,7 +128,10 @@ impl FileOps for HostFile {
         Io::Content(self)
     }
 
-    fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
+    fn backing(&self, shared_writable: bool) -> SysResult<Backing> {
+        if shared_writable {
+            self.node.state.lock().descriptors.was_mapped_writable = true;
+        }
         self.copy_up_target.iter().for_each(|copy_up_target| copy_up_target.note_mapping());
         Ok(Backing::Host { fd: self.current().into_owned(), guard: None, extent: None })
     }
@@ -184,7 +192,12 @@ impl Content for HostFile {
     }
 
     fn allocate(&self, mode: u32, offset: u64, length: u64) -> SysResult<()> {
-        Ok(rustix::fs::fallocate(&self.fd, FallocateFlags::from_bits_retain(mode), offset, length)?)
+        Ok(self.changed(rustix::fs::fallocate(
+            &self.fd,
+            FallocateFlags::from_bits_retain(mode),
+            offset,
+            length,
+        ))?)
     }
 
     fn next_extent(&self, offset: u64, hole: bool) -> SysResult<u64> {

@@ -54,9 +54,10 @@ impl Node {
         let mut state = self.state.lock();
         let is_nameless = matches!(state.name, Name::Lost) && state.status.links == 0;
         if state.access_validity.is_valid() || is_nameless {
+            let may_be_written = state.descriptors.was_mapped_writable && state.descriptors.has_writer();
             let is_current = state.content_validity.is_valid()
                 && (self.kind != FileKind::Regular
-                    || !state.descriptors.has_writer() && Instant::now().0 < state.checked.0 + LIFETIME);
+                    || !may_be_written && Instant::now().0 < state.checked.0 + LIFETIME);
             if is_current {
                 return Ok(state.status);
             }

@@ -189,8 +189,9 @@ impl FileSystem for HostFs {
         self.root.tree.sync()
     }
 
-    fn refresh(&self) {
+    fn refresh(&self) -> bool {
         validity::begin_walk();
         self.root.files().apply_changes();
+        true
     }
 }

@@ -250,8 +250,8 @@ impl FileSystem for Overlay {
         Ok(Statistics { magic: OVERLAYFS_SUPER_MAGIC.into(), ..self.root.stack.top().statistics()? })
     }
 
-    fn refresh(&self) {
-        self.root.stack.file_systems.iter().for_each(|fs| fs.refresh());
+    fn refresh(&self) -> bool {
+        self.root.stack.file_systems.iter().any(|fs| fs.refresh())
     }
 
     fn is_stored(&self) -> bool {

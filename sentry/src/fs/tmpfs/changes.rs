@@ -69,8 +69,8 @@ impl FileSystem for Part {
         self.whole.statistics()
     }
 
-    fn refresh(&self) {
-        self.whole.refresh();
+    fn refresh(&self) -> bool {
+        self.whole.refresh()
     }
 
     fn is_stored(&self) -> bool {

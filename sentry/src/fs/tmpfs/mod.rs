@@ -192,10 +192,8 @@ impl FileSystem for Tmpfs {
         })
     }
 
-    fn refresh(&self) {
-        if let Some(layer) = &self.root.store.layer {
-            layer.lower.refresh();
-        }
+    fn refresh(&self) -> bool {
+        self.root.store.layer.as_ref().is_some_and(|layer| layer.lower.refresh())
     }
 
     fn options(&self) -> String {

@@ -56,7 +56,7 @@ impl Futex {
         if !address.0.is_multiple_of(4) {
             return err(EINVAL);
         }
-        let key = task.with_space(|_, memory| {
+        let key = task.memory().map(|memory| {
             let own = Key::Private { memory: memory.id, address: address.0 };
             if private {
                 return (address.0 < crate::arch::USER_ADDRESS_END).then_some(own);
@@ -70,7 +70,7 @@ impl Futex {
                 _ => Some(own),
             })?
         });
-        Ok(Self { address: address.cast(), key: key.flatten().or_errno(EFAULT)? })
+        Ok(Self { address: address.cast(), key: key.ok().flatten().or_errno(EFAULT)? })
     }
 
     /// `EFAULT` for a word beyond the end of a shared file, which the map cannot tell.

@@ -8,7 +8,7 @@ use crate::checkpoint::{Ref, Saver};
 use crate::ipc::IpcNamespace;
 use crate::ipc::semaphores::UndoList;
 use crate::kernel::prelude::*;
-use crate::mm::{MemoryManager, Texts};
+use crate::mm::{MemoryManager, Premaps, Texts};
 use crate::net::NetNamespace;
 use crate::pid::PidNamespace;
 use crate::vfs::{FdTable, FsContext, InodeId, Vfs};
@@ -172,6 +172,10 @@ impl MmCaller for Task {
 
     fn texts(&self) -> &Texts {
         &self.kernel.texts
+    }
+
+    fn premaps(&self) -> &Premaps {
+        &self.kernel.premaps
     }
 
     fn instruction_pointer(&self) -> u64 {

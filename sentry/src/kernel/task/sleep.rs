@@ -42,7 +42,11 @@ impl Task {
         if self.work_flags().contains(WorkFlags::TASK_WORK) {
             self.run_task_work().await;
         }
-        let Ok(thread) = self.thread() else { return self.notify.notified().await };
+        let (Ok(thread), Ok(memory)) = (self.thread(), self.memory()) else {
+            return self.notify.notified().await;
+        };
+        memory.end_premapping(self).await;
+        drop(memory);
         thread.flush();
         thread.expect_long_wait();
         self.set_task_state(task_state);

@@ -74,6 +74,9 @@ impl Task {
             self.set_work_flags(WorkFlags::TASK_WORK, false);
             std::mem::take(&mut task_works.waiting)
         };
+        if let Ok(memory) = self.memory() {
+            memory.end_premapping(self).await;
+        }
         for task_work in waiting {
             task_work.await;
         }

@@ -4,12 +4,12 @@ use super::{finish_injected_calls, syscall};
 use crate::events::Limit;
 use crate::kernel::prelude::*;
 use crate::kernel::task::{RunState, Syscall, WorkFlags};
-use crate::syscalls::fastpath::{self, Readahead};
+use crate::syscalls::fastpath::{self, History};
 use abi::process::WaitStatus;
 use abi::signal::{SigInfo, Signal, code};
 use platform::{Context, Fault, Stop, Thread};
 
-pub async fn run(task: &Task, readahead: &mut Readahead) -> RunState {
+pub async fn run(task: &Task, history: &mut History) -> RunState {
     let steps = !task.work_flags().is_empty() && Box::pin(prepare_to_run(task)).await;
     let Some(thread) = task.thread().ok().filter(|_| !task.is_exiting()) else {
         return Box::pin(task.begin_exit()).await;
@@ -22,7 +22,7 @@ pub async fn run(task: &Task, readahead: &mut Readahead) -> RunState {
     }
     let stop =
         if steps { Box::pin(step(&thread, &mut context)).await } else { thread.run(&mut context).await };
-    readahead.recall();
+    history.readahead.recall();
     let (number, arguments) = (context.syscall_number(), context.syscall_arguments());
     fastpath::apply_deferred_closes(
         task,
@@ -98,7 +98,7 @@ fn is_worth_patching(number: u64) -> bool {
 /// Makes sure that the guest never sees an address in a trampoline.
 fn leave_trampoline(task: &Task, context: &mut Context) -> bool {
     let original =
-        task.with_space(|_, memory| memory.original_address(context.instruction_pointer())).flatten();
+        task.memory().ok().and_then(|memory| memory.original_address(context.instruction_pointer()));
     original.inspect(|address| context.set_instruction_pointer(*address)).is_some()
 }
 

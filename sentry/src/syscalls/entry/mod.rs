@@ -6,7 +6,7 @@
 mod guest;
 mod syscall;
 
-use super::fastpath::Readahead;
+use super::fastpath::History;
 use crate::kernel::prelude::*;
 use crate::kernel::signal;
 use crate::kernel::task::{NewTask, RunState, SyscallWork, Unwound, WorkFlags};
@@ -55,8 +55,13 @@ async fn live(task: Arc<Task>, mut state: RunState) {
 
 /// Runs until the task exits, or until the freezer unwinds it. Then it returns the state to go on from.
 async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
-    let (mut readahead, mut nudges) = (Readahead::default(), 0);
+    let (mut history, mut nudges) = (History::default(), 0);
+    let mut may_be_premapping = true;
     loop {
+        if may_be_premapping && !keeps_premapping(task, &state) {
+            end_premapping(task).await;
+            may_be_premapping = false;
+        }
         let is_unwound = match state {
             RunState::Guest => {
                 (task.kernel.freezer.is_active() || task.work_flags().intersects(WorkFlags::HELD))
@@ -66,24 +71,67 @@ async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
             RunState::Signals(_) | RunState::Exit => false,
             _ => Box::pin(wait(task, &state)).await.is_err(),
         };
+        if is_unwound {
+            end_premapping(task).await;
+        }
         if is_unwound && nudges < MAX_NUDGES && matches!(state, RunState::Guest) && needs_nudge(task) {
             nudges += 1;
-            state = Box::pin(nudge(task, &mut readahead)).await;
+            state = Box::pin(nudge(task, &mut history)).await;
             continue;
         }
         if is_unwound {
             return Some(state);
         }
         state = match state {
-            RunState::Guest => guest::run(task, &mut readahead).await,
-            RunState::Syscall(call) => syscall::call_handler(task, call, &mut readahead).await,
+            RunState::Guest => guest::run(task, &mut history).await,
+            RunState::Syscall(call) => syscall::call_handler(task, call, &mut history).await,
             RunState::Signals(interrupted) => {
                 finish_injected_calls(task).await;
                 signal::handle_signals(task, interrupted).await
             }
             RunState::Exit => return None,
-            _ => Box::pin(after_wait(task, state)).await,
+            _ => {
+                // It may be an exec.
+                may_be_premapping = true;
+                Box::pin(after_wait(task, state)).await
+            }
         };
+    }
+}
+
+/// Whether the next step is one that a dynamic loader takes while it finds and maps libraries.
+fn keeps_premapping(task: &Task, state: &RunState) -> bool {
+    use abi::sysno::*;
+    const CALLS: [u32; 18] = [
+        open,
+        openat,
+        read,
+        pread64,
+        close,
+        fcntl,
+        stat,
+        fstat,
+        newfstatat,
+        access,
+        readlink,
+        readlinkat,
+        getcwd,
+        uname,
+        mmap,
+        brk,
+        arch_prctl,
+        set_tid_address,
+    ];
+    let RunState::Syscall(call) = state else { return matches!(state, RunState::Guest) };
+    let (number, address) = (call.number as u32, task.instruction_pointer());
+    CALLS.contains(&number)
+        && (number != brk || call.arguments[0] == 0)
+        && task.memory().is_ok_and(|memory| memory.is_premapping_at(address))
+}
+
+async fn end_premapping(task: &Task) {
+    if let Ok(memory) = task.memory() {
+        Box::pin(memory.end_premapping(task)).await;
     }
 }
 
@@ -94,10 +142,10 @@ fn needs_nudge(task: &Task) -> bool {
 }
 
 /// Runs guest code for a moment. It gets a thread out of the host's vDSO, which another host kernel does not have.
-async fn nudge(task: &Task, readahead: &mut Readahead) -> RunState {
+async fn nudge(task: &Task, history: &mut History) -> RunState {
     let thread = task.thread();
     let _timer = Timer::new(Instant::after(NUDGE_TIME), move || thread.iter().for_each(|it| it.interrupt()));
-    guest::run(task, readahead).await
+    guest::run(task, history).await
 }
 
 /// For the states that are stops or other waits.

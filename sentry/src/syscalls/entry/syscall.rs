@@ -8,7 +8,7 @@ use crate::kernel::seccomp::{Answer, Verdict};
 use crate::kernel::signal::Interrupted;
 use crate::kernel::task::{RunState, Syscall, SyscallWork, WorkFlags};
 use crate::syscalls::dispatch;
-use crate::syscalls::fastpath::{self, Readahead};
+use crate::syscalls::fastpath::{self, History};
 use abi::raw::general::TRAP_BRKPT;
 use abi::signal::{SigInfo, Signal};
 use std::sync::atomic::Ordering::Relaxed;
@@ -75,12 +75,12 @@ async fn skip(task: &Task) -> RunState {
     if task.is_traced() { exit_traced(task, false).await } else { end(task, None, false) }
 }
 
-pub async fn call_handler(task: &Task, call: Syscall, readahead: &mut Readahead) -> RunState {
+pub async fn call_handler(task: &Task, call: Syscall, history: &mut History) -> RunState {
     let result = dispatch(task, call.number, call.arguments).await;
     let Some(result) = task.restart_block().end_call(result) else { return RunState::Syscall(call) };
     match task.take_syscall_work() {
         Some(work) => RunState::SyscallWork(call, result, work),
-        None => exit(task, call, result, call.is_patched.then_some(readahead)).await,
+        None => exit(task, call, result, call.is_patched.then_some(history)).await,
     }
 }
 
@@ -112,15 +112,10 @@ pub async fn after_work(
 }
 
 /// Ends a call that was made.
-async fn exit(
-    task: &Task,
-    call: Syscall,
-    result: SysResult<u64>,
-    readahead: Option<&mut Readahead>,
-) -> RunState {
+async fn exit(task: &Task, call: Syscall, result: SysResult<u64>, history: Option<&mut History>) -> RunState {
     let Syscall { number, arguments, .. } = call;
     if let Ok(thread) = task.thread() {
-        fastpath::prepare_next_calls(task, &thread, readahead, number as u32, &arguments, result);
+        fastpath::prepare_next_calls(task, &thread, history, number as u32, &arguments, result);
     }
     task.context.lock().set_return_value(result.unwrap_or_else(Errno::to_register));
     let keeps_mask = result == Err(EINTR);

@@ -2,24 +2,32 @@
 //!
 //! - Its ids, once it has asked for them.
 //! - What programs ask about a file that they have just opened, and which signals have the default action.
+//! - That a directory has no more entries.
+//! - What realpath(3) asks: see `realpath`.
 //! - Seeks and small reads, through offset delegation: see `readahead`.
 //! - `close` of a descriptor whose closing nobody waits for. It takes effect when any thread that has it next stops.
 
 mod readahead;
-
-pub use readahead::Readahead;
+mod realpath;
 
 use super::files::stat_of;
 use crate::kernel::prelude::*;
-use crate::vfs::{Attributes, File};
+use crate::vfs::{Attributes, File, OpenDirectory};
 use abi::file::{AtFlags, OpenFlags};
-use abi::raw::general::{F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFD};
+use abi::raw::general::{F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFD, FD_CLOEXEC};
 use abi::raw::ioctl::TCGETS;
 use abi::signal::{SigAction, SignalSet};
 use abi::sysno::*;
 use platform::Pattern::{EmptyPath, InSet, Is, Output};
 use platform::{CachedReplies, CachedReply, Generation, Thread};
 use zerocopy::IntoBytes;
+
+/// What is kept of one task's recent calls, to guess its next ones.
+#[derive(Default)]
+pub struct History {
+    pub readahead: readahead::Readahead,
+    realpaths: realpath::Realpaths,
+}
 
 /// Whether a call leaves every file, lock and existing descriptor as it was.
 fn leaves_files_unchanged(number: u32, arguments: &[u64; 6]) -> bool {
@@ -57,18 +65,22 @@ pub fn apply_deferred_closes(task: &Task, call: Option<(u32, [u64; 6])>) {
 }
 
 /// Sets up the stub's fast paths after each call that the Sentry has served. Code that still traps could make no use of
-/// an offset delegation, so it has no `read_ahead`.
+/// an offset delegation, so it has no `history`.
 pub fn prepare_next_calls(
     task: &Task,
     thread: &Thread,
-    read_ahead: Option<&mut Readahead>,
+    history: Option<&mut History>,
     number: u32,
     arguments: &[u64; 6],
     result: SysResult<u64>,
 ) {
     let leaves_files_unchanged = leaves_files_unchanged(number, arguments);
-    // Another thread's cached replies may be about the descriptor.
-    if !leaves_files_unchanged || number == close && task.shares_files() {
+    // Another task's cached replies may be about the descriptor, or about the position in a directory.
+    let changes_descriptor = number == close || number == fcntl && arguments[1] as u32 == F_SETFD;
+    if !leaves_files_unchanged
+        || changes_descriptor && task.shares_files()
+        || number == lseek && stored_file(task, arguments[0]).is_some_and(|file| file.location.is_directory())
+    {
         task.kernel.platform.end_generation();
     }
     // A tracer or a filter must see every call.
@@ -82,22 +94,26 @@ pub fn prepare_next_calls(
             i32::try_from(id).into_iter().for_each(|id| thread.cache_constant_reply(number, id));
         }
         (rt_sigaction, Ok(_)) if arguments[1] == 0 => cache_signal_actions(task, thread),
-        (open | openat, Ok(fd)) if leaves_files_unchanged => {
-            let Some(read_ahead) = read_ahead else { return };
+        (open | openat, Ok(fd)) => {
+            let Some(History { readahead: read_ahead, .. }) = history else { return };
             let generation = task.kernel.platform.generation();
             let Some(file) = stored_file(task, fd) else { return };
             let Ok(attributes) = file.location.inode().attributes() else { return };
             read_ahead.after_open(task, Fd(fd as i32), &file, generation, &attributes);
-            cache_file_replies(task, thread, fd as u32, generation, attributes);
-            if task.kernel.vfs.watches.is_idle() && task.kernel.vfs.locks.is_idle() {
+            cache_file_replies(task, thread, fd as u32, &file, generation, attributes);
+            if leaves_files_unchanged && task.kernel.vfs.watches.is_idle() && task.kernel.vfs.locks.is_idle()
+            {
                 task.files().allow_deferred_close(thread, Fd(fd as i32), &file);
             }
         }
         (read, Ok(count)) => {
-            let (Some(read_ahead), Some(file)) = (read_ahead, stored_file(task, arguments[0])) else {
-                return;
-            };
-            read_ahead.after_read(task, Fd(arguments[0] as i32), &file, arguments[2], count);
+            let (Some(history), Some(file)) = (history, stored_file(task, arguments[0])) else { return };
+            history.readahead.after_read(task, Fd(arguments[0] as i32), &file, arguments[2], count);
+        }
+        (getdents64, Ok(1..)) => cache_end_of_directory(task, thread, arguments[0] as u32),
+        (readlink, Err(error @ (EINVAL | ENOENT))) => {
+            let Some(history) = history else { return };
+            history.realpaths.after_readlink(task, thread, arguments, error == ENOENT);
         }
         _ => return,
     }
@@ -114,22 +130,47 @@ fn stored_file(task: &Task, fd: u64) -> Option<Arc<File>> {
     (is_plain && file.location.mount().fs().is_stored()).then_some(file)
 }
 
-fn cache_file_replies(task: &Task, thread: &Thread, fd: u32, generation: Generation, attributes: Attributes) {
-    let replies = [
-        CachedReply {
-            number: newfstatat,
-            arguments: &[Is(fd), EmptyPath, Output, Is(AtFlags::EMPTY_PATH.bits())],
-            result: 0,
-        },
-        CachedReply { number: fstat, arguments: &[Is(fd), Output], result: 0 },
-        CachedReply { number: ioctl, arguments: &[Is(fd), Is(TCGETS)], result: -ENOTTY.raw() },
-    ];
+fn cache_file_replies(
+    task: &Task,
+    thread: &Thread,
+    fd: u32,
+    file: &File,
+    generation: Generation,
+    attributes: Attributes,
+) {
+    let by_path = [Is(fd), EmptyPath, Output, Is(AtFlags::EMPTY_PATH.bits())];
+    let by_descriptor = [Is(fd), Output];
+    let [is_terminal, get_flags] = [TCGETS, F_GETFL].map(|command| [Is(fd), Is(command)]);
+    let set_close_on_exec = [Is(fd), Is(F_SETFD), Is(FD_CLOEXEC)];
+    let mut replies = smallvec::SmallVec::<[_; 4]>::new();
+    let mut add = |number, arguments, result| replies.push(CachedReply { number, arguments, result });
+    add(newfstatat, &by_path[..], 0);
+    add(fstat, &by_descriptor, 0);
+    if file.location.is_directory() {
+        // For fdopendir(3).
+        add(fcntl, &get_flags, (file.flags() - OpenFlags::CLOEXEC).bits() as i32);
+        if task.files().closes_on_exec(Fd(fd as i32)) == Ok(true) {
+            add(fcntl, &set_close_on_exec, 0);
+        }
+    } else {
+        add(ioctl, &is_terminal, -ENOTTY.raw());
+    }
+    let output = stat_of(task, attributes);
     thread.cache_replies(&CachedReplies {
-        generation,
-        replies: &replies,
-        output: stat_of(task, attributes).as_bytes(),
-        set: 0,
+        output: output.as_bytes(),
+        ..CachedReplies::new(generation, &replies)
     });
+}
+
+fn cache_end_of_directory(task: &Task, thread: &Thread, fd: u32) {
+    let generation = task.kernel.platform.generation();
+    readahead::revoke_others_close(task, Fd(fd as i32));
+    let is_at_end = |file: Arc<File>| file.downcast::<OpenDirectory>().is_some_and(|it| it.is_at_end(&file));
+    // A watcher must hear of each read.
+    if task.kernel.vfs.watches.is_idle() && stored_file(task, fd.into()).is_some_and(is_at_end) {
+        let replies = [CachedReply { number: getdents64, arguments: &[Is(fd)], result: 0 }];
+        thread.cache_replies(&CachedReplies::new(generation, &replies));
+    }
 }
 
 /// Before they execute a program, many libraries ask about every signal.
@@ -144,5 +185,6 @@ fn cache_signal_actions(task: &Task, thread: &Thread) {
         replies: &[CachedReply { number: rt_sigaction, arguments: &arguments, result: 0 }],
         output: SigAction::default().as_bytes(),
         set: state.actions.untouched().0,
+        paths: &[],
     });
 }

@@ -70,12 +70,7 @@ impl Readahead {
             self.guesses_left = MAX_UNREAD_PREFETCHES;
         }
         self.is_prefetched = false;
-        // Another thread's stub could close it without recalling the delegation.
-        if task.shares_files()
-            && let (Some(files), Ok(thread)) = (task.files_with_deferred_closes(), task.thread())
-        {
-            files.collect_closes(|other, deferred_close| other == fd && !thread.holds(deferred_close));
-        }
+        revoke_others_close(task, fd);
         let fits = (count <= SMALL_READ || count < wanted) && read_ahead(task, file) != ReadAhead::Wrong;
         self.delegate_offset(task, fd, file, fits.then(|| task.kernel.platform.generation()));
     }
@@ -101,6 +96,15 @@ impl Readahead {
         if !task.files().get(fd).is_ok_and(|current| Arc::ptr_eq(&current, file)) {
             self.recall();
         }
+    }
+}
+
+/// Another thread's stub could otherwise close `fd` without ending what this thread's stub is given for it.
+pub fn revoke_others_close(task: &Task, fd: Fd) {
+    if task.shares_files()
+        && let (Some(files), Ok(thread)) = (task.files_with_deferred_closes(), task.thread())
+    {
+        files.collect_closes(|other, deferred_close| other == fd && !thread.holds(deferred_close));
     }
 }
 
