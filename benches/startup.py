@@ -26,9 +26,9 @@ def ptrace(request: int, pid: int, address: int = 0, data: int = 0) -> int:
 
 
 def functions(binary: Path) -> dict[int, str]:
-    """By address. A name ends before any hash or number that changes from build to build."""
+    """By address. A name ends before any number that changes from build to build."""
     symbols = (line.split() for line in subprocess.check_output(["nm", "--defined-only", binary], text=True).splitlines())
-    return {int(address, 16): re.sub(r"(?<=17h)[0-9a-f]{16}E.*|\.\d+$", "", name)
+    return {int(address, 16): re.sub(r"(?<=17h[0-9a-f]{16}E).*|\.\d+$", "", name)
             for address, kind, name in symbols if kind in "tT"}
 
 

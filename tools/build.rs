@@ -3,6 +3,7 @@
 //! The host maps the neighbours of each page of code that is touched. Scattered, these functions would have every
 //! sandbox map most of the binary. `benches/startup.py` makes the list, and a name that is out of date does no harm.
 
+use std::collections::BTreeSet;
 use std::env::var;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -14,7 +15,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Ok(());
     }
     let names = std::fs::read_to_string("tools/startup.txt")?;
-    let sections: String = names.lines().map(|it| format!("*(.text.{it}* .text.unlikely.{it}*)\n")).collect();
+    // The very functions come first. Their hashes change with the compiler, so all others of the same names follow.
+    let without_hashes = names.lines().filter_map(|name| Some(&name[..name.rfind("17h")? + 3]));
+    let sections: String = (names.lines().chain(BTreeSet::from_iter(without_hashes)))
+        .map(|it| format!("*(.text.{it}* .text.unlikely.{it}*)\n"))
+        .collect();
     let script = format!("{}/startup.ld", var("OUT_DIR")?);
     let text =
         format!("SECTIONS {{ .text.startup : {{\n{sections}*crt*.o(.text*)\n}} }} INSERT AFTER .text;\n");
