@@ -123,10 +123,12 @@ def main() -> None:
     parser.add_argument("--held-out", action="store_true", help="run only the workloads that nothing is tuned on")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--without-net", action="store_true", help="leave out what needs TCP")
+    parser.add_argument("--without-runsc", action="store_true", help="compare with runc alone, which is far quicker")
     parser.add_argument("--json", metavar="FILE", help="also write the medians here")
     options = parser.parse_args()
     commands = PEERS | dict(p.split("=", 1) for p in options.peer) | ({"cloison": options.cloison} if options.cloison else {})
-    runtimes = {name: shlex.split(command) for name, command in commands.items()}
+    runtimes = {name: shlex.split(command) for name, command in commands.items()
+                if name != "runsc" or not options.without_runsc}
     rootfs = make_rootfs(options.held_out)
     if options.held_out:
         options.workloads = HERE / "held-out"

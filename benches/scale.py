@@ -17,7 +17,7 @@ from bundle import make_rootfs, run, write_bundle
 
 HERE = Path(__file__).resolve().parent
 USUAL_SIZES = {"threads": 100, "processes": 50, "epoll": 1000, "entries": 10000, "files": 20000, "mappings": 3000}
-USUAL_SANDBOXES = 20
+SANDBOXES = 1000
 AT_ONCE = 8
 FSYNC_LOOP = "python3 -c 'import os\nf = os.open(\"log\", os.O_WRONLY | os.O_CREAT)\n" \
              "while True: os.pwrite(f, bytes(65536), 0); os.fsync(f)' >/dev/null 2>&1 &\n"
@@ -32,18 +32,20 @@ def show(row: str, figures: list[float]) -> None:
     print(f"{row:32}" + "".join(f"{figure:12.1f}" for figure in figures), flush=True)
 
 
-def start_sandboxes(runtime: str, rootfs: Path, count: int) -> float:
-    """Microseconds to start each of so many that all stay."""
+def start_sandboxes(runtime: str, rootfs: Path, count: int) -> list[float]:
+    """The milliseconds that each start takes, of so many that all stay."""
     names = ["bench-" + uuid.uuid4().hex[:8] for _ in range(count)]
     quiet = subprocess.DEVNULL
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         write_bundle(Path(folder), rootfs, ["sleep", "600"])
         try:
-            start = time.perf_counter()
+            times = []
             for name in names:
+                start = time.perf_counter()
                 subprocess.run([runtime, "run", "--detach", "--bundle", folder, name],
                                stdin=quiet, stdout=quiet, stderr=quiet, check=True)
-            return (time.perf_counter() - start) * 1e6 / count
+                times.append((time.perf_counter() - start) * 1000)
+            return times
         finally:
             for name in names:
                 subprocess.run([runtime, "delete", "--force", name], check=False)
@@ -66,8 +68,13 @@ def growth(runtimes: list[str], rootfs: Path) -> None:
         for kind, usual in USUAL_SIZES.items():
             show(f"{kind} ({usual})", [float(checked(run([runtime], rootfs, ["./scale", kind, str(size)], program))[1])
                                        for runtime in runtimes for size in (usual, 10 * usual)])
-    show(f"sandboxes ({USUAL_SANDBOXES})", [start_sandboxes(runtime, rootfs, count) for runtime in runtimes
-                                            for count in (USUAL_SANDBOXES, 10 * USUAL_SANDBOXES)])
+
+
+def sandboxes(runtimes: list[str], rootfs: Path) -> None:
+    print(f"{'milliseconds for a start':32}{'runc':>12}{'cloison':>12}")
+    columns = [start_sandboxes(runtime, rootfs, SANDBOXES) for runtime in runtimes]
+    for last in (50, 200, SANDBOXES):
+        show(f"{last - 49} to {last}", [statistics.median(times[last - 50:last]) for times in columns])
 
 
 def neighbours(runtimes: list[str], rootfs: Path) -> None:
@@ -94,16 +101,22 @@ def host_cpu_seconds() -> float:
     return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
+def task_switches() -> int:
+    return next(int(line.split()[1]) for line in Path("/proc/stat").read_text().splitlines() if line.startswith("ctxt"))
+
+
 def throughput(runtimes: list[str], rootfs: Path) -> None:
-    print(f"{f'milliseconds for {AT_ONCE} at once':32}{'runc':>12}{'CPU':>12}{'cloison':>12}{'CPU':>12}")
+    print(f"{f'milliseconds for {AT_ONCE} at once':32}" +
+          "".join(f"{name:>12}{'CPU':>12}{'k switches':>12}" for name in ("runc", "cloison")))
     rows = []
     for workload in sorted((HERE / "workloads").glob("*.sh")):
         args, figures, outputs = ["sh", "-ec", workload.read_text()], [], set()
         for runtime in runtimes:
-            start, cpu = time.perf_counter(), host_cpu_seconds()
+            start, cpu, switches = time.perf_counter(), host_cpu_seconds(), task_switches()
             with ThreadPoolExecutor(AT_ONCE) as pool:
                 runs = [pool.submit(run, [runtime], rootfs, args, timeout=600) for _ in range(AT_ONCE)]
-            figures += [(time.perf_counter() - start) * 1000, (host_cpu_seconds() - cpu) * 1000]
+            figures += [(time.perf_counter() - start) * 1000, (host_cpu_seconds() - cpu) * 1000,
+                        (task_switches() - switches) / 1000]
             outputs |= {checked(it.result())[1] for it in runs}
         if len(outputs) > 1:
             sys.exit(f"{workload.stem} printed different things: {outputs}")
@@ -115,9 +128,10 @@ def throughput(runtimes: list[str], rootfs: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cloison", help="the binary under test")
-    parser.add_argument("part", nargs="?", choices=["growth", "neighbours", "throughput"], help="default: all")
+    parser.add_argument("part", nargs="?", choices=["growth", "sandboxes", "neighbours", "throughput"],
+                        help="default: all")
     options = parser.parse_args()
-    for part in (growth, neighbours, throughput):
+    for part in (growth, sandboxes, neighbours, throughput):
         if options.part in (None, part.__name__):
             part(["runc", options.cloison], make_rootfs())
 
