@@ -36,18 +36,25 @@ static _Atomic int *share_a_turn(void) {
   return OK(mmap(0, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
 }
 
+// It makes a call only after a wait so long that the two sides must be sharing a core.
+static void await_turn(_Atomic int *turn, int own) {
+  for (long spins = 0; *turn != own; spins++)
+    if (spins > 500000) sched_yield();
+}
+
 TEST(fstat_sees_a_write_that_follows_the_open) {
   int writer = file_with("file", "");
   _Atomic int *turn = share_a_turn();
   pid_t child = CHILD(OFTEN {
-    while (*turn != 1) {}
+    await_turn(turn, 1);
     OK(write(writer, "x", 1));
     *turn = 0;
   });
   OFTEN {
     struct stat status;
     int fd = OK(open("file", O_RDONLY));
-    for (*turn = 1; *turn;) {}
+    *turn = 1;
+    await_turn(turn, 0);
     EQUAL(OK(fstat(fd, &status)) + status.st_size, round + 1);
     OK(close(fd));
   }
@@ -138,7 +145,7 @@ TEST(a_read_sees_a_write_that_follows_the_last_read) {
   OK(close(file_with("file", "ab")));
   _Atomic int *turn = share_a_turn();
   pid_t child = CHILD(OFTEN {
-    while (*turn != 1) {}
+    await_turn(turn, 1);
     int writer = OK(open("file", O_WRONLY));
     OK(pwrite(writer, &(char){round}, 1, 1));
     OK(close(writer));
@@ -148,7 +155,8 @@ TEST(a_read_sees_a_write_that_follows_the_last_read) {
     char byte;
     int fd = OK(open("file", O_RDONLY));
     EQUAL(read(fd, &byte, 1), 1);
-    for (*turn = 1; *turn;) {}
+    *turn = 1;
+    await_turn(turn, 0);
     CHECK(read(fd, &byte, 1) == 1 && byte == (char)round);
     OK(close(fd));
   }
@@ -227,7 +235,7 @@ TEST(a_directory_ends_only_until_anybody_rewinds_it) {
   int fd = OK(open(".", O_RDONLY)), other = OK(open(".", O_RDONLY));
   _Atomic int *turn = share_a_turn();
   pid_t child = CHILD(OFTEN {
-    while (*turn != 1) {}
+    await_turn(turn, 1);
     OK(lseek(fd, 0, SEEK_SET));
     *turn = 0;
   });
@@ -236,7 +244,8 @@ TEST(a_directory_ends_only_until_anybody_rewinds_it) {
     EQUAL(list_once(fd), 48);
     EQUAL(list_once(fd), 0);
     if (round == 499) EQUAL(list_once(other), 72);
-    for (*turn = 1; *turn;) {}
+    *turn = 1;
+    await_turn(turn, 0);
   }
   EQUAL(reap(child), 0);
 }
@@ -244,7 +253,7 @@ TEST(a_directory_ends_only_until_anybody_rewinds_it) {
 static void *list_what_the_other_opened(void *argument) {
   _Atomic int *turn = argument;
   for (int round = 0; round < 1000; round++) {
-    while (*turn != 1) {}
+    await_turn(turn, 1);
     EQUAL(list_once(shared_fd), 48);
     *turn = 0;
   }
@@ -257,7 +266,8 @@ TEST(a_directory_does_not_end_where_the_last_with_its_number_did) {
   CHECK(!pthread_create(&thread, 0, list_what_the_other_opened, turn));
   for (int round = 0; round < 1000; round++) {
     shared_fd = OK(open(".", O_RDONLY));
-    for (*turn = 1; *turn;) {}
+    *turn = 1;
+    await_turn(turn, 0);
     OK(close(shared_fd));
   }
   CHECK(!pthread_join(thread, 0));
@@ -266,7 +276,7 @@ TEST(a_directory_does_not_end_where_the_last_with_its_number_did) {
 static void *clear_close_on_exec(void *argument) {
   _Atomic int *turn = argument;
   OFTEN {
-    while (*turn != 1) {}
+    await_turn(turn, 1);
     if (round % 3 == 0) OK(fcntl(shared_fd, F_SETFD, 0));
     if (round % 3 == 1) OK(fcntl(shared_fd, F_SETFL, O_NONBLOCK));
     *turn = 0;
@@ -280,7 +290,8 @@ TEST(a_new_directory_descriptor_shows_its_latest_flags) {
   CHECK(!pthread_create(&thread, 0, clear_close_on_exec, turn));
   OFTEN {
     shared_fd = OK(open(".", O_RDONLY | O_DIRECTORY | (round % 2 ? O_CLOEXEC : 0)));
-    for (*turn = 1; *turn;) {}
+    *turn = 1;
+    await_turn(turn, 0);
     EQUAL(fcntl(shared_fd, F_GETFL) & (O_DIRECTORY | O_NONBLOCK | O_CLOEXEC), O_DIRECTORY | (round % 3 == 1 ? O_NONBLOCK : 0));
     OK(fcntl(shared_fd, F_SETFD, round % 5 ? FD_CLOEXEC : 0));
     EQUAL(fcntl(shared_fd, F_GETFD), round % 5 != 0);
@@ -342,13 +353,14 @@ TEST(a_resolved_path_shows_what_another_has_changed_since) {
   OK(mkdir("a", 0700) + mkdir("a/bb", 0700));
   _Atomic int *turn = share_a_turn();
   pid_t child = CHILD(OFTEN {
-    while (*turn != 1) {}
+    await_turn(turn, 1);
     OK(round % 2 ? symlink("x", "a/bb/cc") : rename("a/bb", "a/old") + symlink("old", "a/bb"));
     *turn = 0;
   });
   OFTEN {
     resolve_missing();
-    for (*turn = 1; *turn;) {}
+    *turn = 1;
+    await_turn(turn, 0);
     if (round % 4 < 2) FAILS(read_link(below("/a")), EINVAL);
     if (round % 2) EQUAL(read_link(below("/a/bb/cc")), 1);
     else EQUAL(read_link(below("/a/bb")), 3);
