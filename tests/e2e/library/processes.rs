@@ -88,6 +88,16 @@ library_test!(a_terminal_is_resized_and_a_group_is_signalled, |launcher| {
     eventually(|| sandbox.processes().unwrap().is_empty());
 });
 
+library_test!(a_process_that_keeps_calling_exec_is_always_listed, |launcher| {
+    let sandbox = start(launcher);
+    let script = r#"i=0; while [ $i -lt 300 ]; do i=$((i + 1)); done; exec sh -c "$0" "$0""#;
+    let process = sandbox.exec(ProcessSpec::new(["sh", "-c", script, script]), Streams::null()).unwrap();
+    for _ in 0..200 {
+        let listed = sandbox.processes().unwrap();
+        assert!(matches!(&listed[..], [only] if only.pid == process.pid), "{listed:?}");
+    }
+});
+
 library_test!(only_a_detached_process_outlives_its_connection, |launcher| {
     let sandbox = start(launcher);
     let other = launcher.connect(&sandbox.greeting().name).unwrap();

@@ -4,6 +4,7 @@ mod connection;
 mod exec;
 mod files;
 mod held;
+mod process_list;
 mod requests;
 mod settings;
 
@@ -21,17 +22,14 @@ use client::protocol::{
 };
 use client::{Error, ErrorKind};
 use connection::{Awaited, Connection};
+use process_list::ProcessList;
 use requests::Outcome;
 use rustix::event::{PollFd, PollFlags};
-use sentry::config::ProcessSummary;
 use serde::Serialize;
 use serde_json::Value;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-
-/// In a busy sandbox every list of processes is stale.
-const MAX_STALE_LISTS: u32 = 4;
 
 /// Further connections wait in the listener's queue.
 const MAX_CONNECTIONS: usize = 4096;
@@ -44,9 +42,7 @@ pub struct ControlServer<'a> {
     listener: UnixListener,
     observer: Observer<'a>,
     connections: Vec<Connection>,
-    last_process_list: Vec<ProcessSummary>,
-    /// How many times in a row the Sentry has been asked again for that.
-    stale_lists: u32,
+    process_list: ProcessList,
     last_file_command: u64,
     /// The commands about files, held processes and ports that a save must wait for.
     file_commands: HashSet<u64>,
@@ -72,8 +68,7 @@ impl<'a> ControlServer<'a> {
             listener,
             observer,
             connections: Vec::new(),
-            last_process_list: Vec::new(),
-            stale_lists: 0,
+            process_list: ProcessList::default(),
             last_file_command: 0,
             file_commands: HashSet::new(),
             is_full: false,
@@ -111,8 +106,10 @@ impl<'a> ControlServer<'a> {
             }
         }
         self.release_held(sandbox);
-        if sandbox.status == Status::Paused {
-            self.complete_process_lists(sandbox);
+        if sandbox.status == Status::Paused
+            && (self.is_awaited(Awaited::ProcessList) || self.is_awaited(Awaited::Stats))
+        {
+            self.complete_process_lists(sandbox, self.remaining_processes(sandbox));
         }
         if ready[0] {
             match self.listener.accept() {
@@ -217,22 +214,13 @@ impl<'a> ControlServer<'a> {
     /// Replies to the requests that wait for this report. `sandbox.processes` must have taken it in already.
     pub(super) fn handle_report(&mut self, sandbox: &mut Sandbox, report: Report) {
         match report {
-            Report::Processes(processes) => {
-                self.last_process_list = processes;
-                // A process that has called exec since has another stub, and must not be left out.
-                let is_stale = self.process_list(sandbox).len() < self.last_process_list.len();
-                if is_stale
-                    && self.stale_lists < MAX_STALE_LISTS
-                    && sandbox.send(Command::ListProcesses).is_ok()
-                {
-                    self.stale_lists += 1;
-                    return;
-                }
-                self.stale_lists = 0;
-                self.complete_process_lists(sandbox);
-            }
+            Report::Processes(processes) => match self.process_list.update(processes, host_ids(sandbox)) {
+                Some(processes) => self.complete_process_lists(sandbox, processes),
+                None if sandbox.send(Command::ListProcesses).is_ok() => {}
+                None => self.complete_process_lists(sandbox, self.remaining_processes(sandbox)),
+            },
             Report::Disk(space) if self.is_awaited(Awaited::Usage) => {
-                self.complete(Awaited::Usage, Ok(sandbox.usage(&self.process_list(sandbox), space)))
+                self.complete(Awaited::Usage, Ok(sandbox.usage(&self.remaining_processes(sandbox), space)))
             }
             Report::Notice(process, notice) => {
                 let wants_it = |it: &&mut Connection| {
@@ -300,11 +288,7 @@ impl<'a> ControlServer<'a> {
         }
     }
 
-    fn complete_process_lists(&mut self, sandbox: &Sandbox) {
-        if !self.is_awaited(Awaited::ProcessList) && !self.is_awaited(Awaited::Stats) {
-            return;
-        }
-        let processes = self.process_list(sandbox);
+    fn complete_process_lists(&mut self, sandbox: &Sandbox, processes: Vec<ProcessInfo>) {
         if self.is_awaited(Awaited::Stats) {
             let current = processes.iter().map(|process| u64::from(process.threads)).sum();
             let (pids, cgroup) =
@@ -316,15 +300,13 @@ impl<'a> ControlServer<'a> {
         self.complete(Awaited::ProcessList, Ok(processes));
     }
 
-    /// The Sentry's last list, without the processes for which the host has no stub.
-    fn process_list(&self, sandbox: &Sandbox) -> Vec<ProcessInfo> {
-        let mut host_pids = memory_stats::host_ids(sandbox.sentry.process.pid());
-        let describe = |process: &ProcessSummary| {
-            let ProcessSummary { pid, parent, uid, threads, stub, command } = process.clone();
-            Some(ProcessInfo { pid, parent, uid, threads, host_pid: host_pids.remove(&stub)?, command })
-        };
-        self.last_process_list.iter().filter_map(describe).collect()
+    fn remaining_processes(&self, sandbox: &Sandbox) -> Vec<ProcessInfo> {
+        self.process_list.remaining(host_ids(sandbox))
     }
+}
+
+fn host_ids(sandbox: &Sandbox) -> HashMap<i32, i32> {
+    memory_stats::host_ids(sandbox.sentry.process.pid())
 }
 
 /// Whether the reply to a request may have to wait for the Sentry.

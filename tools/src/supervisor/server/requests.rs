@@ -93,7 +93,7 @@ impl ControlServer<'_> {
             Request::Save(request) => return self.save(sandbox, Some(request), fds),
             Request::Fork => return self.save(sandbox, None, fds),
             Request::Quarantine => {
-                let report = sandbox.quarantine(|sandbox| self.process_list(sandbox))?;
+                let report = sandbox.quarantine(|sandbox| self.remaining_processes(sandbox))?;
                 self.complete(Awaited::Save, Err::<(), _>(wrong_state(IN_QUARANTINE)));
                 // A full disk must not keep the report from the client.
                 let _ = (self.observer)(sandbox.status);
