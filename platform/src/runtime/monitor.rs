@@ -14,6 +14,10 @@ use std::time::Duration;
 
 /// How often workers are looked at while any is busy.
 const TICK: Duration = Duration::from_millis(5);
+/// The same, once none has been in one task for a whole tick for `QUIET_TICKS`. On a busy core each tick costs a guest its
+/// caches.
+const SLOW_TICK: Duration = Duration::from_millis(20);
+const QUIET_TICKS: u32 = 20;
 
 // Watched descriptors are known by their numbers, and these by what no number can be.
 const KICK: u64 = u64::MAX;
@@ -64,10 +68,11 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
     let monitor = &runtime.monitor;
     process::prefer_low_latency();
     let mut progress = vec![0; runtime.cores.all().len()];
-    let mut next_tick = Instant::after(TICK);
+    let (mut next_tick, mut quiet_ticks) = (Instant::after(TICK), 0);
     let mut events = [const { MaybeUninit::uninit() }; 64];
     loop {
-        let tick = Timespec { tv_sec: 0, tv_nsec: TICK.subsec_nanos().into() };
+        let period = if quiet_ticks < QUIET_TICKS { TICK } else { SLOW_TICK };
+        let tick = Timespec { tv_sec: 0, tv_nsec: period.subsec_nanos().into() };
         let timeout = (!monitor.is_idle.load(SeqCst)).then_some(&tick);
         let ready = epoll::wait(&monitor.epoll, &mut events, timeout).map_or(&mut [][..], |(ready, _)| ready);
         for event in ready {
@@ -87,21 +92,32 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
             }
         }
         if timeout.is_none() {
-            next_tick = Instant::after(TICK);
+            next_tick = Instant::after(period);
         } else if Instant::now() >= next_tick {
-            next_tick = Instant::after(TICK);
             // Set first, so that a worker which starts meanwhile is either seen or sees it.
             monitor.is_idle.store(true, SeqCst);
-            if check_workers(runtime, &mut progress) {
+            let activity = check_workers(runtime, &mut progress);
+            if activity != Activity::Idle {
                 monitor.is_idle.store(false, SeqCst);
             }
+            quiet_ticks = if activity == Activity::Stuck { 0 } else { quiet_ticks.saturating_add(1) };
+            next_tick = Instant::after(if quiet_ticks < QUIET_TICKS { TICK } else { SLOW_TICK });
         }
     }
 }
 
-/// Replaces each worker that keeps others waiting. Returns whether any has been busy since the last tick.
-fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> bool {
-    let mut busy = false;
+/// What the workers have done since the last tick.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Activity {
+    Idle,
+    Busy,
+    /// One has been in the same task throughout.
+    Stuck,
+}
+
+/// Replaces each worker that keeps others waiting.
+fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> Activity {
+    let mut activity = Activity::Idle;
     for (core, last) in runtime.cores.all().iter().zip(last_progress) {
         let progress = core.progress.load(SeqCst);
         let (moved, in_task) = (std::mem::replace(last, progress) != progress, progress % 2 == 1);
@@ -114,7 +130,9 @@ fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> bool {
                 worker::replace(core);
             }
         }
-        busy |= moved || in_task || waiting;
+        if moved || in_task || waiting {
+            activity = activity.max(if in_task && !moved { Activity::Stuck } else { Activity::Busy });
+        }
     }
-    busy
+    activity
 }
