@@ -118,7 +118,7 @@ impl Cache {
 
     /// Forgets a directory's entries. Changes can then no longer find its children, so those are invalidated.
     pub fn clear(&mut self, entries: &mut Entries) {
-        (entries.completeness, entries.listing, entries.misses) = (Validity::NONE, None, 0);
+        (entries.completeness, entries.listing, entries.lookups) = (Validity::NONE, None, 0);
         self.entry_count -= entries.by_name.len();
         for (name, entry) in std::mem::take(&mut entries.by_name) {
             let Some(node) = entry.node else { continue };

@@ -10,11 +10,6 @@ use platform::sync::MutexGuard;
 use std::any::Any;
 use std::os::fd::OwnedFd;
 
-/// After this many misses in a directory, a listing is fetched, which answers all further ones,
-const MISSES_BEFORE_LISTING: u32 = 16;
-/// unless the directory's size says that it has more than a few hundred entries.
-pub(super) const SMALL_DIRECTORY: u64 = 16 << 10;
-
 fn as_node(inode: &Arc<dyn Inode>) -> SysResult<&Node> {
     (&**inode as &dyn Any).downcast_ref().or_errno(EXDEV)
 }
@@ -68,20 +63,8 @@ impl Node {
             _ => drop(entries),
         }
         let result = self.walk(name, ahead);
-        if matches!(result, Err(ENOENT)) && self.is_worth_listing() {
-            // A directory that cannot be listed goes on being asked name by name.
-            let _ = self.fetch_listing();
-        }
+        self.note_lookup(result.as_ref());
         result
-    }
-
-    fn is_worth_listing(&self) -> bool {
-        let Ok(mut entries) = self.entries() else { return false };
-        entries.misses = entries.misses.saturating_add(1);
-        entries.misses == MISSES_BEFORE_LISTING
-            && entries.watch.is_some()
-            && entries.completeness != Validity::WATCHED
-            && self.state.lock().status.size <= SMALL_DIRECTORY
     }
 
     /// Asks the gofer for `name`, and also caches the rest of the path, which is `ahead`.
@@ -112,6 +95,7 @@ impl Node {
     pub(super) fn fetch_listing(&self) -> SysResult<Arc<[DirEntry]>> {
         let sequence = self.files().event_sequence();
         let (mut listing, mut cursor) = (Vec::new(), 0);
+        self.entries()?.lookups = 0;
         loop {
             let reply = self.ask(Operation::List { cursor, watch: self.watch().is_none() })?;
             let Reply::Listed { directory, entries: page, next } = reply else { return err(EIO) };

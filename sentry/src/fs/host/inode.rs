@@ -101,7 +101,10 @@ impl Node {
         let name = self.state.lock().name.clone();
         // Through its directory, so that the entry by which changes find it is cached again as well.
         if let (Name::In(directory, name), None) = (name, &self.entries)
-            && directory.walk(&name, b"").is_ok_and(|found| std::ptr::eq(&*found, self))
+            && directory
+                .walk(&name, b"")
+                .inspect(|found| directory.note_lookup(Ok(found)))
+                .is_ok_and(|found| std::ptr::eq(&*found, self))
         {
             return Ok(self.state.lock().status);
         }

@@ -69,8 +69,8 @@ pub struct Entries {
     pub uncached_children: HashMap<Arc<[u8]>, Weak<Node>>,
     /// The names that guests are creating while any guest watches files.
     pub being_created: Vec<Box<[u8]>>,
-    /// Lookups that the gofer answered with `ENOENT`.
-    pub misses: u32,
+    /// How many requests since the last listing another would have saved.
+    pub lookups: u32,
     /// The listing was prefetched, and no guest has used it yet.
     pub is_prefetched: bool,
     /// The directory is in `Cache::directories`.

@@ -1,8 +1,8 @@
 //! Prefetching from the gofer. Programs that search, copy or pack a tree list each directory that they stat, and open
 //! each file that they have listed. One batched request costs far less than one for each file.
 
-use super::directory::SMALL_DIRECTORY;
 use super::node::{Name, Node};
+use super::validity::Validity;
 use crate::prelude::*;
 use abi::file::FileKind;
 use gofer_protocol::files::{MAX_OPENS, Operation, Reply, Request};
@@ -11,6 +11,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// How far along the listing neighbours are looked for, each way.
 const REACH: usize = 2 * MAX_OPENS;
+
+/// A directory of at most this size has a few hundred entries at most.
+const SMALL_DIRECTORY: u64 = 16 << 10;
+/// A larger one is listed only if a guest asks.
+const LARGE_DIRECTORY: u64 = 256 << 10;
+/// A request for one name costs about as much as this many entries of a listing.
+const ENTRIES_FOR_A_LOOKUP: u64 = 8;
+/// About how much each entry adds to the size of a directory of several blocks.
+const BYTES_FOR_AN_ENTRY: u64 = 64;
+const MIN_LOOKUPS: u64 = 3;
 
 /// A token bucket that prefetches draw from and hits refill, so that prefetching goes on only while half of it is used.
 #[derive(Default)]
@@ -40,6 +50,30 @@ pub struct PrefetchBudgets {
 }
 
 impl Node {
+    /// Counts a request for one name in this directory. Once those have cost as much as a listing, fetches that, which
+    /// answers for every name and brings all the attributes up to date.
+    pub(super) fn note_lookup(&self, found: Result<&Arc<Node>, &Errno>) {
+        let is_cached = |node: &Arc<Node>| node.state.lock().content_validity == Validity::WATCHED;
+        let would_be_saved =
+            found.map_or_else(|error| *error == ENOENT, |node| node.entries.is_none() && is_cached(node));
+        let Some(entries) = self.entries.as_ref().filter(|_| would_be_saved && self.files().has_fast_paths)
+        else {
+            return;
+        };
+        let (mut entries, size) = (entries.lock(), self.state.lock().status.size);
+        let is_complete = entries.completeness == Validity::WATCHED;
+        let count = if is_complete { entries.by_name.len() as u64 } else { size / BYTES_FOR_AN_ENTRY };
+        entries.lookups = entries.lookups.saturating_add(1);
+        let is_worthwhile = u64::from(entries.lookups) >= MIN_LOOKUPS.max(count / ENTRIES_FOR_A_LOOKUP)
+            && entries.watch.is_some()
+            && size.max(count * BYTES_FOR_AN_ENTRY) <= LARGE_DIRECTORY;
+        drop(entries);
+        if is_worthwhile {
+            // A directory that cannot be listed goes on being asked name by name.
+            let _ = self.fetch_listing();
+        }
+    }
+
     /// For a directory whose attributes are wanted: tries to get them along with its entries.
     pub(super) fn prefetch_listing(&self) -> Option<()> {
         let (entries, budget) = (self.entries.as_ref()?, &self.files().prefetch_budgets.listings);

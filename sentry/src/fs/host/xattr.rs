@@ -1,6 +1,8 @@
-//! The extended attributes of a host file. Those that checks of permission and exec ask for are cached.
+//! The extended attributes of a host file. Those that checks of permission and exec ask for are cached, and so
+//! is that it has none.
 
 use super::node::Node;
+use super::validity::Validity;
 use crate::prelude::*;
 use crate::vfs::{AclOdds, Xattrs};
 use abi::{acl, capability};
@@ -17,6 +19,7 @@ pub struct XattrCache {
     /// For each name of `CACHED`, whether the file is known to lack it.
     is_absent: [bool; 3],
     access_acl: Option<Box<[u8]>>,
+    is_empty: bool,
     /// Counts the times that it was cleared, so that a reply from before one is not kept.
     generation: u32,
 }
@@ -73,9 +76,9 @@ impl Node {
 
     fn change_xattr(&self, name: &[u8], operation: Operation) -> SysResult<()> {
         self.ask(operation)?;
+        let mut state = self.state.lock();
+        state.xattrs.clear();
         if CACHED.contains(&name) {
-            let mut state = self.state.lock();
-            state.xattrs.clear();
             state.invalidate();
         }
         Ok(())
@@ -101,7 +104,21 @@ impl Xattrs for Node {
     }
 
     fn names(&self) -> SysResult<Vec<Vec<u8>>> {
+        let state = self.state.lock();
+        if state.xattrs.is_empty && state.access_validity == Validity::WATCHED {
+            return Ok(Vec::new());
+        }
+        let generation = state.xattrs.generation;
+        drop(state);
         let Reply::Bytes(names) = self.ask(Operation::ListXattrs)? else { return err(EIO) };
+        let mut state = self.state.lock();
+        // NFS and FUSE may have ACLs that they do not list.
+        if names.is_empty()
+            && state.xattrs.generation == generation
+            && state.access_validity == Validity::WATCHED
+        {
+            (state.xattrs.is_empty, state.xattrs.is_absent) = (true, [true; 3]);
+        }
         Ok(names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
     }
 
