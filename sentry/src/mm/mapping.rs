@@ -1,6 +1,6 @@
 //! Adding, removing and protecting mappings.
 
-use super::patching::Patchable;
+use super::patching::{Patchable, text_version};
 use super::space::{FREE_VMAS, State};
 use super::{LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma};
 use crate::mm::MmCaller;
@@ -223,12 +223,14 @@ impl MemoryManager {
         // A descriptor left open in the stub would keep the file busy on the host, or its memory in use.
         let release = mapping.file.is_some() && !mapping.may_keep_file && (must_close || mapping.shared);
         let (patchable, is_unchanged) = {
-            let caller = task.instruction_pointer();
+            let (caller, version) = (task.instruction_pointer(), text_version(task, &vma));
             let state = self.state.read();
             let is_loader = vma.file.is_some() && state.is_in_loader(caller);
             let will_run = is_loader && vma.protection.contains(Protection::EXEC);
             let may_skip = is_loader && !mapping.populate && task.platform().has_fast_paths();
-            let patchable = state.patches.consider(task, &state.map, &range, &vma, will_run);
+            let patchable = version.and_then(|version| {
+                state.patches.consider(task, &state.map, &range, &vma, version, will_run)
+            });
             (patchable, may_skip && state.is_mapped_as(&range, &vma))
         };
         let file = vma.file.as_ref().map(|mapped| &mapped.file);

@@ -3,7 +3,7 @@
 //! GS base.
 
 use super::map::Map;
-use super::text::{MAX_TEXT, Text};
+use super::text::{MAX_TEXT, Text, Version, version_of};
 use super::{LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma, extent};
 use crate::mm::MmCaller;
 use crate::prelude::*;
@@ -36,6 +36,12 @@ fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
+/// The version of the file, if the VMA is text that may be patched. It may ask the gofer, so call it with no lock held.
+pub(super) fn text_version(task: &dyn MmCaller, vma: &Vma) -> Option<Version> {
+    let is_text = vma.protection == Protection::READ_EXEC && !vma.is_shared() && task.platform().can_patch();
+    version_of(&vma.file.as_ref().filter(|mapped| is_text && !mapped.file.flags().writable())?.file)
+}
+
 impl Patches {
     /// For a VMA that is about to be mapped. Unless it `will_run`, it stays as the file has it until it traps: Tools
     /// such as Valgrind map text in order to read and translate it.
@@ -45,16 +51,10 @@ impl Patches {
         map: &Map,
         range: &Range<u64>,
         vma: &Vma,
+        version: Version,
         will_run: bool,
     ) -> Option<Patchable> {
-        let file =
-            vma.file.as_ref().filter(|_| vma.protection == Protection::READ_EXEC && !vma.is_shared())?;
-        if self.forbidden || self.all.len() == MAX_PATCHABLE || !task.platform().can_patch() {
-            return None;
-        }
-        if file.file.flags().writable() {
-            return None;
-        }
+        let file = vma.file.as_ref().filter(|_| !self.forbidden && self.all.len() < MAX_PATCHABLE)?;
         let is_ours = |(_, below): &(_, &Vma)| {
             below.file.as_ref().is_some_and(|other| Arc::ptr_eq(&other.file, &file.file))
         };
@@ -70,6 +70,7 @@ impl Patches {
         let range = range.start..range.end.min(range.start + MAX_TEXT);
         let text = task.texts().get(
             &file.file,
+            version,
             file.offset_of(range.start)..file.offset_of(range.end),
             range.start - trampolines.start,
         )?;

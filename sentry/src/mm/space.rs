@@ -2,7 +2,7 @@
 
 use super::Mdwe;
 use super::map::Map;
-use super::patching::{Patchable, Patches};
+use super::patching::{Patchable, Patches, text_version};
 use super::premap::Premapping;
 use super::vma::{VmFlags, Vma};
 use crate::auth::Credentials;
@@ -103,7 +103,8 @@ pub struct MmBuilder {
 impl MmBuilder {
     /// `range` must be whole pages within the guest's addresses.
     pub fn add(&mut self, task: &dyn MmCaller, range: Range<u64>, vma: Vma, mapping: Mapping) {
-        let patchable = self.patches.consider(task, &self.map, &range, &vma, true);
+        let patchable = text_version(task, &vma)
+            .and_then(|version| self.patches.consider(task, &self.map, &range, &vma, version, true));
         self.calls.extend(Patchable::calls(patchable.as_ref(), range.clone(), &vma, mapping));
         self.map.insert(range, vma);
         patchable.into_iter().for_each(|patchable| self.patches.add(&mut self.map, patchable));

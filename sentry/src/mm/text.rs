@@ -23,11 +23,13 @@ const MIN_TRAPS: u64 = 64;
 const MAX_ENTRIES: usize = 512;
 const MAX_FUNCTIONS: u32 = 1 << 18;
 
+/// A file's size, and the times of its last changes.
+pub type Version = [i64; 5];
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
     file: InodeId,
-    /// The file's size, and the times of its last changes.
-    version: [i64; 5],
+    version: Version,
     offsets: Range<u64>,
     distance: u64,
 }
@@ -42,7 +44,7 @@ pub struct Text {
 }
 
 /// `None` for a file so lately changed that another change might not show in its times.
-fn version_of(file: &File) -> Option<[i64; 5]> {
+pub fn version_of(file: &File) -> Option<Version> {
     let attributes = file.location.inode().attributes().ok()?;
     let (modified, changed) = (attributes.modified, attributes.changed);
     let nanos = |time: Timespec| i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos);
@@ -53,8 +55,14 @@ fn version_of(file: &File) -> Option<[i64; 5]> {
 
 impl Texts {
     /// `distance` is from the start of the trampolines to the start of the text.
-    pub fn get(&self, file: &File, offsets: Range<u64>, distance: u64) -> Option<Arc<Text>> {
-        let key = Key { file: file.location.inode().id(), version: version_of(file)?, offsets, distance };
+    pub fn get(
+        &self,
+        file: &File,
+        version: Version,
+        offsets: Range<u64>,
+        distance: u64,
+    ) -> Option<Arc<Text>> {
+        let key = Key { file: file.location.inode().id(), version, offsets, distance };
         let mut texts = self.0.lock();
         if texts.len() >= MAX_ENTRIES && !texts.contains_key(&key) {
             texts.retain(|_, text| Arc::strong_count(text) > 1);
