@@ -1,5 +1,6 @@
 //! Where the stub lives in every guest process, and the memory that it shares with the Sentry.
 
+use std::arch::asm;
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 pub const PAGE: usize = 4096;
@@ -70,7 +71,16 @@ pub struct Globals {
     pub running_guests: AtomicU32,
     /// See `Generation`. It too changes often.
     pub generation: AtomicU32,
+    /// By `futex_hash`, how many private futexes have waiters in the Sentry.
+    pub futex_queues: [AtomicU32; 1 << FUTEX_HASH_BITS],
 }
+
+pub const FUTEX_HASH_BITS: u32 = 10;
+pub const FUTEX_HASH_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+/// The longest that a thread waits for a futex in its stub.
+pub const MAX_STUB_WAIT_NANOS: u64 = 2_000_000;
+/// So many threads of an address space can.
+pub const MAX_STUB_WAITERS: usize = 256;
 
 /// Which slots have a request for one core's worker. Any guest can write it, so it is only ever a hint.
 #[repr(C, align(4096))]
@@ -96,13 +106,29 @@ pub const MAX_READAHEAD: usize = PAGE;
 /// The most of a string that the stub copies.
 pub const MAX_TEXT: usize = 1024;
 pub const DATA_SIZE: usize = 4608;
+pub const CACHE_LINE: usize = 64;
+/// How many cache lines at the start of a slot hold a request, and how many of its data hold a path and a `stat`.
+pub const REQUEST_LINES: usize = 3;
+pub const DATA_LINES: usize = 4;
 pub const SIGNAL_STACK_SIZE: usize = 10 * 1024;
 
 /// A thread's channel to the Sentry, and its host signal stack.
+///
+/// Moving a cache line between cores can cost as much as a syscall. So a request is the first three lines, and the line
+/// that a spinning reader polls holds only what is written last.
 #[repr(C, align(4096))]
 pub struct Slot {
     /// `abi::registers::Registers`
     pub registers: [AtomicU64; 18],
+    pub fs_base: AtomicU64,
+    /// One bit for each `DeferredClose` that is unused.
+    pub closable: AtomicU64,
+    /// How many bytes of each argument were copied. They lie one after the other in `data`.
+    pub prefetched: [AtomicU16; 2],
+    /// This slot's bit in the request bitmaps.
+    pub number: AtomicU32,
+    pub delegation: SlotDelegation,
+
     /// One of `state`, and the futex that the stub sleeps on.
     pub state: AtomicU32,
     /// One of `event` in a request, one of `command` in a reply.
@@ -112,18 +138,13 @@ pub struct Slot {
     pub cpu: AtomicU16,
     /// The `rax` to resume with, or the result of the last injected call.
     pub result: AtomicU64,
-    pub fs_base: AtomicU64,
-    /// How many bytes of each argument were copied. They lie one after the other in `data`.
-    pub prefetched: [AtomicU16; 2],
     /// The part of `data` that holds records to copy out: an address, a length, and bytes padded to eight.
     pub writes_start: AtomicU16,
     pub writes_end: AtomicU16,
     /// How many injected calls there are, or how many succeeded.
     pub call_count: AtomicU32,
-    /// This slot's bit in the request bitmaps.
-    pub number: AtomicU32,
-    /// One bit for each `DeferredClose` that is unused.
-    pub closable: AtomicU64,
+    /// What a clone's child needs before it has a slot: see `PendingClone::registers`.
+    pub pending_clone: [AtomicU64; 5],
 
     /// Where patched code jumps to.
     pub entry: AtomicU64,
@@ -132,12 +153,11 @@ pub struct Slot {
     /// The head of the host's `siginfo_t`, and the `error_code` to `fp_state` of its `SigContext`.
     pub signal: [AtomicU64; 4],
     pub fault: [AtomicU64; 5],
-    /// What a clone's child needs before it has a slot: see `PendingClone::registers`.
-    pub pending_clone: [AtomicU64; 5],
     pub gs_base: AtomicU64,
-    pub delegation: SlotDelegation,
-    pub reserved: [AtomicU64; 4],
+    /// In the first slot of an address space, a bit for each slot whose `futex.address` may be set.
+    pub futex_waiters: [AtomicU64; MAX_STUB_WAITERS / 64],
 
+    pub futex: SlotFutex,
     /// The stub may use a `DeferredClose` only while this is set.
     pub may_close: AtomicU64,
     /// How many `replies` hold, and how many of those outlast the next request.
@@ -149,13 +169,29 @@ pub struct Slot {
     pub reply_time: AtomicU64,
     pub reply_set: AtomicU64,
     pub replies: [SlotReply; MAX_CACHED_REPLIES],
-    pub reply_output: [AtomicU8; 200],
+    pub reply_output: [AtomicU8; 168],
 
     /// A number, six arguments, and whether to make the call from the loader page. A stub that has not run guest code
     /// has no use for `data`, so its calls run on into that.
     pub calls: [[AtomicU64; 8]; MAX_INJECTED_CALLS],
     pub data: [AtomicU8; DATA_SIZE],
     pub signal_stack: [AtomicU8; SIGNAL_STACK_SIZE],
+}
+
+impl Slot {
+    /// Starts to fetch the cache lines of a request, which would otherwise come one after the other.
+    pub fn prefetch_request(&self) {
+        let read = (0..REQUEST_LINES).map(|line| (&raw const *self).wrapping_byte_add(line * CACHE_LINE));
+        // SAFETY: a prefetch has no effect that a program can see.
+        unsafe {
+            read.for_each(
+                |line| asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags)),
+            );
+            for line in self.data.iter().step_by(CACHE_LINE).take(DATA_LINES) {
+                asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            }
+        }
+    }
 }
 
 /// See `OffsetDelegation`.
@@ -168,6 +204,32 @@ pub struct SlotDelegation {
     pub descriptor: AtomicU32,
     pub readahead_size: AtomicU16,
     pub readahead_ends_file: AtomicU8,
+}
+
+/// See `backend::seccomp::futex`.
+#[repr(C)]
+pub struct SlotFutex {
+    /// The futex that the thread waits for in its stub, or one of `futex_word`. The stub sleeps on its low half.
+    pub address: AtomicU64,
+    /// The stub may serve a wait with a deadline if that, in nanoseconds, exceeds the TSC by more than this.
+    pub deadline_margin: AtomicU64,
+    /// The operation for whose clock that holds.
+    pub timed_operation: AtomicU32,
+    /// What stands for the address space in `futex_hash`, or 0 if the stub may not serve futexes.
+    pub salt: AtomicU32,
+    /// How many times the thread has slept in its stub since the Sentry last looked.
+    pub sleeps: AtomicU32,
+    /// The current wait will time out in the stub.
+    pub is_short: AtomicU8,
+}
+
+/// No futex has such an address.
+pub mod futex_word {
+    pub const WOKEN: u64 = 1;
+    /// The thread is to make its call again, in the Sentry.
+    pub const RECALLED: u64 = 2;
+    /// The thread only sleeps.
+    pub const NO_FUTEX: u64 = 3;
 }
 
 /// A call and its result.
@@ -194,6 +256,7 @@ pub mod pattern {
 
 const _: () = assert!(size_of::<Slot>() == SLOT_SIZE && size_of::<RequestBitmap>() == PAGE);
 const _: () = assert!(std::mem::offset_of!(Slot, signal_stack) + SIGNAL_STACK_SIZE == SLOT_SIZE);
+const _: () = assert!(std::mem::offset_of!(Slot, state) == REQUEST_LINES * CACHE_LINE);
 const _: () = assert!(SLOTS.is_multiple_of(SLOT_SIZE as u64) && BASE + IMAGE_SIZE as u64 <= SCRATCH);
 
 pub mod state {
@@ -221,6 +284,8 @@ pub mod event {
     /// An interrupt came before the guest could be resumed, with the result in the slot.
     pub const NOT_RESUMED: u8 = 4;
     pub const DONE: u8 = 5;
+    /// Like `CALL`, of a wait with a timeout, of which `MAX_STUB_WAIT_NANOS` have passed in the stub.
+    pub const CALL_AFTER_WAIT: u8 = 6;
 }
 
 pub mod command {
@@ -243,4 +308,12 @@ pub const VDSO: std::ops::Range<u64> = BASE + VDSO_OFFSET as u64..BASE + GLOBALS
 /// Whether guest code at this address is in the host's vDSO, which ours calls. Nothing else lies above the slots.
 pub fn is_in_host_vdso(address: u64) -> bool {
     address >= SLOTS_END
+}
+
+pub fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = (word != 0).then(|| word.trailing_zeros() as usize);
+        word &= word.wrapping_sub(1);
+        bit
+    })
 }

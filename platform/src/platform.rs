@@ -112,6 +112,11 @@ impl Platform {
         }
     }
 
+    /// For a private futex of the address space that `space` stands for.
+    pub fn mark_futex_queue(&self, space: u64, address: u64) -> crate::FutexQueueMark {
+        crate::FutexQueueMark::new(self.globals, space, address)
+    }
+
     pub fn generation(&self) -> Generation {
         Generation::current(self.globals)
     }

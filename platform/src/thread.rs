@@ -3,7 +3,7 @@
 use crate::backend::process::{Exited, HostProcess, Stub};
 use crate::backend::seccomp::reply_cache::{CachedReplies, ReplyCache};
 use crate::host::process::{self, CpuClock, Death};
-use crate::layout::Slot;
+use crate::layout::{Slot, futex_word};
 use crate::{Context, DeferredClose, FpState, InjectedCall, OffsetDelegation, ReadaheadBuffer, Stop};
 use abi::errno::*;
 use abi::signal::Signal;
@@ -182,6 +182,43 @@ impl Thread {
 
     pub fn allow_deferred_close(&self, fd: u32) -> Option<DeferredClose> {
         matches!(self.process.stub, Stub::Seccomp(_)).then(|| DeferredClose::new(&self.process, fd))?
+    }
+
+    /// Lets the stub serve short sleeps and waits for private futexes, and their wakes, until `disable_fast_paths`. `timed` is an
+    /// operation that takes a deadline, and the time on its clock.
+    pub fn allow_short_waits(&self, space: u64, timed: Option<(u32, Duration)>) {
+        if let Stub::Seccomp(stub) = &self.process.stub {
+            stub.allow_short_waits(space, timed);
+        }
+    }
+
+    /// Whether the thread says that it sleeps in its stub, in a call that will time out there. One that may yet come to the
+    /// Sentry must not be shown as asleep, since a wake could miss it meanwhile.
+    pub fn is_in_short_wait(&self) -> bool {
+        matches!(&self.process.stub, Stub::Seccomp(stub) if stub.is_in_short_wait())
+    }
+
+    /// How many times the thread says that it has slept in its stub since the last call of this.
+    pub fn take_sleeps(&self) -> u64 {
+        if let Stub::Seccomp(stub) = &self.process.stub { stub.take_sleeps().into() } else { 0 }
+    }
+
+    /// How much of the current call's timeout has passed in the stub.
+    pub fn time_waited(&self) -> Duration {
+        if let Stub::Seccomp(stub) = &self.process.stub { stub.time_waited() } else { Duration::ZERO }
+    }
+
+    /// Wakes up to `limit` threads of this address space that wait for a futex in their stubs, and returns how many.
+    pub fn wake_stub_waiters(&self, address: u64, limit: usize) -> usize {
+        let Stub::Seccomp(stub) = &self.process.stub else { return 0 };
+        stub.end_futex_waits(address, limit, futex_word::WOKEN)
+    }
+
+    /// Has all such threads make their calls again, in the Sentry.
+    pub fn recall_stub_waiters(&self, address: u64) {
+        if let Stub::Seccomp(stub) = &self.process.stub {
+            stub.end_futex_waits(address, usize::MAX, futex_word::RECALLED);
+        }
     }
 
     /// Has every call come to the Sentry from now on. Any task may call it.

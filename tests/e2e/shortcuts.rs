@@ -2,6 +2,7 @@
 
 use crate::audit::{digest, records};
 use crate::harness::*;
+use rustix::process::Signal;
 use std::fs;
 
 /// Whether the Sentry or a stub has open a file whose path ends so.
@@ -78,6 +79,63 @@ fn only_a_readable_file_is_mapped_ahead_and_only_for_the_loader() {
         assert_eq!(statuses(&["--no-fast-paths"]), ["139"; 6].join("\n"));
     });
 }
+
+fn compile_short_waits(scene: &Scene) {
+    scene.write("check.h", include_str!("../guests/check.h"));
+    scene.compile(include_str!("../guests/short_waits.c"));
+}
+
+seccomp_test!(short_waits_are_as_on_linux, |scene| {
+    compile_short_waits(scene);
+    assert_eq!(scene.host_shell("./guest").output(), "done");
+    assert_eq!(scene.shell("./guest"), "done");
+    assert_eq!(scene.run(&["--no-fast-paths", "do", "./guest"]).output(), "done");
+});
+
+seccomp_test!(short_waits_need_no_sentry, |scene| {
+    compile_short_waits(scene);
+    scene.write("count", [0; 8]);
+    let count = || u64::from_ne_bytes(fs::read(scene.path("count")).unwrap().try_into().unwrap());
+    let guest = Running::start(&mut scene.cloison(&["do", "./guest", "count"]));
+    eventually(|| count() > 50);
+    let [sentry, _] = guest.sentry_and_gofer();
+    signal(sentry, Signal::STOP);
+    eventually(|| status_field(sentry, "State").unwrap() == "T");
+    let before = count();
+    eventually(|| count() > before + 50);
+    signal(sentry, Signal::CONT);
+});
+
+seccomp_test!(a_directory_that_is_asked_for_many_names_still_shows_the_hosts_changes, |scene| {
+    scene.host_shell("mkdir d; cd d; for n in $(seq 40); do echo $n >$n; done").output();
+    let look = "for n in $(seq 44); do stat -c %n:%s:%a d/$n 2>/dev/null || echo none; done | cksum";
+    let mut guests = [&[][..], &["--no-fast-paths"]]
+        .map(|flags| Running::start(&mut scene.cloison(&[flags, &["do", "sh"]].concat())));
+    for change in
+        ["true", "echo more | tee -a d/* d/42", "chmod 600 d/?; rm d/2?", "mv d/30 d/43; ln d/31 d/44"]
+    {
+        scene.host_shell(change).output();
+        let expected = scene.host_shell(look).output();
+        assert_eq!(guests.each_mut().map(|guest| guest.ask(look)), [&*expected; 2], "after {change}");
+    }
+});
+
+seccomp_test!(a_file_that_had_no_extended_attributes_shows_new_ones, |scene| {
+    let script = "import os, sys
+file = os.open('file', os.O_RDONLY)
+def look(): print(os.listxattr('file'), os.listxattr(file), flush=True)
+look(); input(); look(); os.removexattr(file, 'user.host'); look(); os.setxattr(file, 'user.guest', b''); look()";
+    for flags in [&[][..], &["--no-fast-paths"]] {
+        scene.host_shell("rm -f file; touch file").output();
+        let mut guest =
+            Running::start(&mut scene.cloison(&[flags, &["do", "python3", "-c", script]].concat()));
+        assert_eq!(guest.line(), "[] []");
+        rustix::fs::setxattr(scene.path("file"), "user.host", b"", rustix::fs::XattrFlags::empty()).unwrap();
+        std::io::Write::write_all(guest.child.stdin.as_mut().unwrap(), b"\n").unwrap();
+        let lines = ["['user.host'] ['user.host']", "[] []", "['user.guest'] ['user.guest']"];
+        assert_eq!([(); 3].map(|()| guest.line()), lines);
+    }
+});
 
 test!(a_read_lock_is_no_write, |scene| {
     scene.host_shell("echo data | tee protected plain").output();

@@ -45,7 +45,7 @@ int main(void) {
       if (strcmp(page, "untouched")) return printf("syscall %ld ran\n", calls[i][0]);
     }
   // The loader page lay before a page that starts with a `ret`, unless there are no fast paths.
-  const unsigned char *after_loader = code + 4 * PAGE;
+  const unsigned char *after_loader = code + 5 * PAGE;
   site = after_loader - 2;
   for (size_t i = 0; i < sizeof calls / sizeof *calls; i++) {
     int status;

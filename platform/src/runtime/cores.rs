@@ -1,6 +1,6 @@
 //! Per-core state: a request bitmap, a run queue, and the worker that owns the core.
 
-use crate::layout::{Globals, MAX_CPUS, RequestBitmap, WORDS_PER_SUMMARY_BIT};
+use crate::layout::{Globals, MAX_CPUS, RequestBitmap, WORDS_PER_SUMMARY_BIT, set_bits};
 use abi::errno::*;
 use async_task::Runnable;
 use parking_lot::Mutex;
@@ -155,12 +155,4 @@ impl Core {
         // All waiters, since a guest can wait here too.
         let _ = futex::wake(&self.bitmap.asleep, futex::Flags::empty(), i32::MAX as u32);
     }
-}
-
-fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let bit = (word != 0).then(|| word.trailing_zeros() as usize);
-        word &= word.wrapping_sub(1);
-        bit
-    })
 }

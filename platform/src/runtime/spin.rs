@@ -66,11 +66,14 @@ impl SpinTurn {
 
 thread_local!(static TURN: Cell<Option<SpinTurn>> = const { Cell::new(None) });
 
-/// Counts a request that was made on this host CPU.
-pub fn note_request(cpu: u16) {
+/// Counts a request that was made on this host CPU, by a thread of which so many siblings wait in their stubs.
+pub fn note_request(cpu: u16, waiting_siblings: u32) {
     let core = super::get().cores.serving(cpu.into());
     if !core.spinner.has_guest.load(Relaxed) {
         core.spinner.has_guest.store(true, Relaxed);
+    }
+    if core.spinner.waiting_guests.load(Relaxed) != waiting_siblings {
+        core.spinner.waiting_guests.store(waiting_siblings, Relaxed);
     }
     if let Some(turn) = TURN.get() {
         let is_beside = worker::own_core().is_some_and(|own| own.index == core.index);
@@ -111,6 +114,8 @@ pub struct Spinner {
     is_idle: AtomicBool,
     /// Set by each request that was made on this core.
     has_guest: AtomicBool,
+    /// How many of `Globals::running_guests` were waiting in their stubs, as far as this core's last request showed.
+    waiting_guests: AtomicU32,
 }
 
 pub struct Spin {
@@ -189,16 +194,16 @@ impl Spin {
         self.globals.running_guests.fetch_sub(1, Relaxed);
     }
 
-    fn running_guests(&self) -> u32 {
-        self.globals.running_guests.load(Relaxed)
+    fn running_guests(&self, client: &Core) -> u32 {
+        self.globals.running_guests.load(Relaxed).saturating_sub(client.spinner.waiting_guests.load(Relaxed))
     }
 
-    fn fits_quota(&self, spinners: u32) -> bool {
-        self.quota.is_none_or(|quota| self.running_guests().max(1) + spinners <= quota)
+    fn fits_quota(&self, running: u32, spinners: u32) -> bool {
+        self.quota.is_none_or(|quota| running.max(1) + spinners <= quota)
     }
 
-    fn leaves_guests_short(&self, spinners: u32) -> bool {
-        self.running_guests() + spinners > self.cores
+    fn leaves_guests_short(&self, running: u32, spinners: u32) -> bool {
+        running + spinners > self.cores
     }
 
     /// Tells the stubs on a core which other core spins for them. Each of their calls reads this, so it is written only if
@@ -215,9 +220,9 @@ impl Spin {
         // If there is a spinner, a guest has timed out on it, so the next should not wait. The spinner announces itself
         // again when it runs.
         self.announce(busy.index, None);
-        let (now, spinners) = (ticks(), self.spinners.load(Relaxed));
+        let (now, spinners, running) = (ticks(), self.spinners.load(Relaxed), self.running_guests(busy));
         let gap = now.wrapping_sub(std::mem::replace(&mut load.last_request, now));
-        let is_busy = BUSY.is_reached(&mut load.busy_streak, gap) && self.running_guests() > 0;
+        let is_busy = BUSY.is_reached(&mut load.busy_streak, gap) && running > 0;
         let is_dense = DENSE.is_reached(&mut load.dense_streak, gap);
         if !is_busy || self.cores == 1 || now < self.not_before.load(Relaxed) {
             return;
@@ -226,9 +231,9 @@ impl Spin {
         if spinners > 0 && self.share_spinner(busy) {
             return;
         }
-        let has_room = !self.leaves_guests_short(spinners + 1) || is_dense && spinners == 0;
+        let has_room = !self.leaves_guests_short(running, spinners + 1) || is_dense && spinners == 0;
         if has_room
-            && self.fits_quota(spinners + 1)
+            && self.fits_quota(running, spinners + 1)
             && self.spinners.compare_exchange(spinners, spinners + 1, Relaxed, Relaxed).is_ok()
         {
             load.dense_streak = 0;
@@ -315,7 +320,7 @@ impl Spin {
                 std::hint::spin_loop();
             }
             if let Some(turn) = TURN.get().filter(|turn| turn.is_over())
-                && !self.end_turn(core, turn, &mut account)
+                && !self.end_turn(core, client, turn, &mut account)
             {
                 break;
             }
@@ -334,11 +339,12 @@ impl Spin {
     }
 
     /// Lets others run, and returns whether to go on spinning.
-    fn end_turn(&self, core: &Core, turn: SpinTurn, account: &mut Account) -> bool {
-        let spinners = self.spinners.load(Relaxed);
-        let is_short = self.leaves_guests_short(spinners);
+    fn end_turn(&self, core: &Core, client: usize, turn: SpinTurn, account: &mut Account) -> bool {
+        let (spinners, running) =
+            (self.spinners.load(Relaxed), self.running_guests(&super::get().cores.all()[client]));
+        let is_short = self.leaves_guests_short(running, spinners);
         // Unless guests are short of cores, another one is spare. If they are, one spinner at most may stay.
-        if !self.fits_quota(spinners) || if is_short { spinners > 1 } else { turn.blocks_guest } {
+        if !self.fits_quota(running, spinners) || if is_short { spinners > 1 } else { turn.blocks_guest } {
             account.add_turn(turn.requests, 0);
             return false;
         }
@@ -356,5 +362,39 @@ impl Spin {
         account.add_turn(turn.requests, taken);
         SpinTurn::begin();
         account.debt <= MAX_DEBT
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gap_ends_a_streak() {
+        let mut streak = 0;
+        let reached = [0, 0, 0, BUSY.gap, 0, 0, 0, 0, 0].map(|gap| BUSY.is_reached(&mut streak, gap));
+        assert_eq!(reached.iter().position(|it| *it), Some(7));
+    }
+
+    #[test]
+    fn what_a_spinner_once_saved_does_not_pay_for_what_it_takes_later() {
+        let mut account = Account::default();
+        account.add_turn(1_000_000, 0);
+        account.add_turn(0, MAX_DEBT + SAVING);
+        assert!(account.debt > MAX_DEBT);
+        account.add_turn(1, 0);
+        assert_eq!(account.debt, MAX_DEBT);
+    }
+
+    #[test]
+    fn a_spinner_needs_a_whole_core_of_the_quota() {
+        // SAFETY: every field is an atomic integer.
+        let globals = &*Box::leak(unsafe { Box::<Globals>::new_zeroed().assume_init() });
+        let fits = |quota, running| Spin::new(globals, 4, quota).fits_quota(running, 1);
+        assert_eq!([0.5, 1.0, 1.9, 2.0].map(|quota| fits(Some(quota), 1)), [false, false, false, true]);
+        assert_eq!(
+            [fits(Some(1.0), 0), fits(Some(2.0), 2), fits(Some(4.0), 4), fits(None, 9)],
+            [false, false, true, true]
+        );
     }
 }

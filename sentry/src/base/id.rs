@@ -7,6 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId(u64);
 
+impl From<ObjectId> for u64 {
+    fn from(id: ObjectId) -> Self {
+        id.0
+    }
+}
+
 #[derive(Default)]
 pub struct ObjectIds(AtomicU64);
 

@@ -1,6 +1,6 @@
 // What a guest can do to the stub and to its own memory. The offsets are those of platform/src/layout.rs.
 enum { CODE = 2 * PAGE, BITMAPS = 0x10000, SLOTS = BITMAPS + 112 * PAGE, SLOT_SIZE = 4 * PAGE };
-enum { STATE = 144, KIND = 148, RESULT = 152, ORDER_COUNT = 176, HEAD_SIZE = 1536 };
+enum { CONTROL = 144, KIND = 196, RESULT = 200, ORDER_COUNT = 212, HEAD_SIZE = 1536 };
 enum { THREADS = 3 };
 static int has_slots;
 
@@ -13,7 +13,7 @@ static void scribble(struct dice *dice, volatile char *place) {
 }
 
 static void scribble_on_slot(struct dice *dice) {
-    scribble(dice, some_slot(dice) + (ONE_IN(2) ? STATE + BELOW(64) : BELOW(ONE_IN(4) ? SLOT_SIZE : HEAD_SIZE)));
+    scribble(dice, some_slot(dice) + (ONE_IN(2) ? CONTROL + BELOW(72) : BELOW(ONE_IN(4) ? SLOT_SIZE : HEAD_SIZE)));
 }
 
 // All guests share these.

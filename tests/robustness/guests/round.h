@@ -90,7 +90,7 @@ static void run_process(struct dice *dice) {
     unsigned vice = roll(dice);
     // Some of the Sentry's short cuts are for processes of one thread.
     if (ONE_IN(4)) {
-        for (int times = BELOW(3); has_slots && times--;) scribble(dice, (char *)stub + SLOTS + STATE + 8 + BELOW(HEAD_SIZE));
+        for (int times = BELOW(3); has_slots && times--;) scribble(dice, (char *)stub + SLOTS + CONTROL + BELOW(HEAD_SIZE));
         run_thread((void *)roll(dice));
     }
     for (int index = 0; index < THREADS; index++) clone(run_thread, stacks[index] + sizeof *stacks, flags, (void *)roll(dice));

@@ -372,6 +372,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn among_many_cgroups_a_stale_one_goes_in_the_end() {
+        let parent = tempfile::tempdir().unwrap();
+        (0..300).for_each(|number| fs::create_dir(parent.path().join(format!("other-{number}"))).unwrap());
+        let dead = parent.path().join(format!("{PREFIX}{}.{}", i32::MAX, pid_namespace()));
+        fs::create_dir(&dead).unwrap();
+        // Each has a chance of one in three.
+        (0..100).for_each(|_| remove_stale(parent.path()));
+        assert_eq!((dead.exists(), fs::read_dir(parent.path()).unwrap().count()), (false, 300));
+    }
+
+    #[test]
     fn a_sweep_takes_only_what_dead_supervisors_left() {
         let parent = tempfile::tempdir().unwrap();
         // The host gives no process an id this high.

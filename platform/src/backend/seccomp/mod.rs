@@ -8,6 +8,7 @@ mod data;
 pub mod deferred_close;
 pub mod delegation;
 mod first;
+pub mod futex;
 pub mod inherited_fds;
 pub mod reply_cache;
 pub mod slots;
@@ -24,7 +25,7 @@ use abi::errno::*;
 use abi::signal::{SigInfo, Signal};
 use approver::{Cookie, ExpectedCalls};
 use parking_lot::Mutex;
-use rustix::thread::futex;
+use rustix::thread::futex::{Flags, wake};
 use slots::{SlotHandle, SlotSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -61,6 +62,8 @@ struct StubState {
     /// How many injected calls the stub is to make as it resumes the guest.
     deferred_calls: usize,
     yields: bool,
+    /// The current event is `CALL_AFTER_WAIT`.
+    has_waited: bool,
     /// Counts events, to choose those that are timed.
     events: u32,
     /// When the current event was taken, if it is one of those.
@@ -105,6 +108,9 @@ impl SeccompStub {
 
     pub fn flag_interrupt(&self, raised: bool) {
         self.slot().interrupt.store(raised.into(), std::sync::atomic::Ordering::SeqCst);
+        if raised {
+            self.recall_futex_wait();
+        }
     }
 
     /// Tells the stub to sleep rather than spin.
@@ -125,7 +131,7 @@ impl SeccompStub {
         let timed_since = stub_state.timed_since.take();
         if slot.state.swap(if lingers { state::AWAITED } else { state::REPLY }, AcqRel) & state::SLEEPING != 0
         {
-            let _ = futex::wake(&slot.state, futex::Flags::empty(), i32::MAX as u32);
+            let _ = wake(&slot.state, Flags::empty(), i32::MAX as u32);
         } else if let Some(since) = timed_since
             && usize::from(slot.cpu.load(Relaxed)) != runtime::current_cpu()
         {
@@ -157,7 +163,8 @@ impl SeccompStub {
                 .await?;
             slot.state.fetch_add(state::TAKEN - state::REQUEST, Relaxed);
         }
-        spin::note_request(slot.cpu.load(Relaxed));
+        slot.prefetch_request();
+        spin::note_request(slot.cpu.load(Relaxed), self.waiting_siblings());
         Ok(slot.kind.load(Relaxed))
     }
 
@@ -280,7 +287,7 @@ impl SeccompStub {
     fn take_stop(&self, event: u8, context: &mut Context) -> Option<Stop> {
         let (slot, mut stub_state) = (self.slot(), self.stub_state.lock());
         let gs_base = match event {
-            event::CALL | event::NOT_RESUMED => 0,
+            event::CALL | event::CALL_AFTER_WAIT | event::NOT_RESUMED => 0,
             event::SIGNAL => Some(slot.gs_base.load(Relaxed))
                 .filter(|base| *base != self.slot_handle.address())
                 .unwrap_or(0),
@@ -294,7 +301,8 @@ impl SeccompStub {
         }
         (context.fs_base, context.gs_base) = (slot.fs_base.load(Relaxed), gs_base);
         (stub_state.context.fs_base, stub_state.context.gs_base) = (context.fs_base, gs_base);
-        stub_state.has_frame = event == event::SIGNAL;
+        (stub_state.has_frame, stub_state.has_waited) =
+            (event == event::SIGNAL, event == event::CALL_AFTER_WAIT);
         stub_state.events = (stub_state.events + 1) % TIMING_PERIOD;
         stub_state.timed_since = (stub_state.events == 0).then(Instant::now);
         if event == event::NOT_RESUMED {

@@ -134,6 +134,7 @@ impl ReplyCache {
         slot.constant_count.store(0, SeqCst);
         slot.reply_count.store(0, SeqCst);
         slot.may_close.store(0, SeqCst);
+        slot.futex.salt.store(0, SeqCst);
         slot.delegation.descriptor.store(0, SeqCst);
     }
 }

@@ -109,6 +109,8 @@ struct SlotTable {
 pub struct SlotHandle {
     pub slot_set: Arc<SlotSet>,
     pub slot: &'static Slot,
+    /// The first slot of the set, which stays mapped when its own thread has ended.
+    pub first: &'static Slot,
     position: usize,
     location: SlotLocation,
 }
@@ -127,6 +129,10 @@ impl SlotSet {
         (1..self.table.lock().slots.len()).map(|position| SLOTS + (position * SLOT_SIZE) as u64)
     }
 
+    pub fn slot_at(&self, position: usize) -> Option<&'static Slot> {
+        Some(self.file.memory.view(view_offset(self.table.lock().slots.get(position)?.number)))
+    }
+
     pub fn take_slot(self: &Arc<Self>) -> SysResult<SlotHandle> {
         let mut table = self.table.lock();
         let position = table.vacant.pop().unwrap_or(table.slots.len());
@@ -137,6 +143,7 @@ impl SlotSet {
         let slot_handle = SlotHandle {
             slot_set: self.clone(),
             slot: self.file.memory.view(view_offset(number)),
+            first: self.file.memory.view(view_offset(table.slots[0].number)),
             position,
             location,
         };

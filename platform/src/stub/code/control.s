@@ -220,9 +220,11 @@ label entry
     globals r15
     call .Lfast_path
     jnc .Lleave
+    mov ebp, {EVENT_CALL}
+.Lhand_off_call:
     mov dword ptr [rbx + {S_PREFETCHED}], 0
     call .Lprefetch
-    mov al, {EVENT_CALL}
+    mov eax, ebp
 1:  call .Lserve
 // Returns to the guest from a patched site. This sequence can be restarted from the top at any point.
 .Lleave:

@@ -43,7 +43,7 @@
     jmp 1b
 5:  ret
 
-// These three routines access the guest's memory, and return with the carry flag set if that faults.
+// These routines access the guest's memory, and return with the carry flag set if that faults.
 .Lmay_fault:
 .Lcopy:
     rep movsb
@@ -59,6 +59,15 @@
     test al, al
     jnz .Lcopy_text
 1:  clc
+    ret
+.Lload_word:
+    mov eax, [r13]
+    clc
+    ret
+.Lload_timespec:
+    mov rax, [rsi]
+    mov rcx, [rsi + 8]
+    clc
     ret
 .Lcompare_exchange:
     lock cmpxchg [rdi], edx

@@ -32,7 +32,7 @@
 1:  pause
     mov ecx, [rbx + {S_STATE}]
     and ecx, {PENDING}
-    jz .Lreplied
+    jz .Lspinner_replied
     cmp ecx, {BLOCKED}
     jne 3f
     mov eax, [r15 + {G_RUNNING_GUESTS}]
@@ -117,6 +117,11 @@
     mov eax, r12d
     call .Lnotify
     jmp .Lwake_worker
+// Starts to fetch the results, and to take back the cache lines that the next request will be written in.
+.Lspinner_replied:
+.irp offset, {S_DATA}, {S_DATA}+64, {S_DATA}+128, {S_DATA}+192, 0, 64, 128
+    prefetchw [rbx + \offset]
+.endr
 .Lreplied:
     ret
 

@@ -5,6 +5,12 @@
     mov rax, [rbx + {R_RAX}]
     cmp rax, {SYS_CLOSE}
     je .Lfast_path_close
+    cmp rax, {SYS_FUTEX}
+    je .Lfast_path_futex
+    cmp rax, {SYS_NANOSLEEP}
+    je .Lfast_path_nanosleep
+    cmp rax, {SYS_CLOCK_NANOSLEEP}
+    je .Lfast_path_clock_nanosleep
     mov ecx, [rbx + {S_DELEGATED_DESCRIPTOR}]
     sub ecx, 1
     jc 1f

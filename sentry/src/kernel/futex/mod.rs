@@ -10,6 +10,7 @@ use crate::base::{Notify, ObjectId, WaitError};
 use crate::kernel::prelude::*;
 use crate::vfs::InodeId;
 use hashbrown::HashMap;
+use platform::FutexQueueMark;
 use platform::runtime::Instant;
 use platform::sync::MutexGuard;
 use std::collections::VecDeque;
@@ -34,8 +35,14 @@ struct Waiter {
     notify: Arc<Notify>,
 }
 
+/// The waiters for one futex, oldest first.
+struct Queue {
+    waiters: VecDeque<Arc<Waiter>>,
+    _mark: Option<FutexQueueMark>,
+}
+
 #[derive(Default)]
-struct Bucket(HashMap<Key, VecDeque<Arc<Waiter>>>);
+struct Bucket(HashMap<Key, Queue>);
 
 #[derive(Default)]
 pub struct Futexes {
@@ -78,6 +85,17 @@ impl Futex {
         if let Key::Shared { .. } = self.key { task.read(self.address).map(drop) } else { Ok(()) }
     }
 
+    /// Keeps stubs from serving a wake that a new waiter would miss. Call it before `check_value`.
+    fn mark(self, task: &Task) -> Option<FutexQueueMark> {
+        let Key::Private { memory, address } = self.key else { return None };
+        Some(task.kernel.platform.mark_futex_queue(memory.into(), address))
+    }
+
+    /// The thread through which to reach those that wait for a private futex in their stubs.
+    fn thread(self, task: &Task) -> Option<Arc<platform::Thread>> {
+        task.thread().ok().filter(|_| matches!(self.key, Key::Private { .. }))
+    }
+
     fn check_value(self, task: &Task, expected: u32) -> SysResult<()> {
         if task.read(self.address)? == expected { Ok(()) } else { err(EAGAIN) }
     }
@@ -95,6 +113,10 @@ impl Waiter {
 }
 
 impl Bucket {
+    fn queue(&mut self, key: Key, mark: Option<FutexQueueMark>) -> &mut VecDeque<Arc<Waiter>> {
+        &mut self.0.entry(key).or_insert_with(|| Queue { waiters: VecDeque::new(), _mark: mark }).waiters
+    }
+
     /// Removes up to `limit` waiters that are `wanted`, oldest first.
     fn take(
         &mut self,
@@ -103,7 +125,7 @@ impl Bucket {
         limit: usize,
         mut each: impl FnMut(Arc<Waiter>),
     ) -> usize {
-        let Some(queue) = self.0.get_mut(&key) else { return 0 };
+        let Some(Queue { waiters: queue, .. }) = self.0.get_mut(&key) else { return 0 };
         let (mut taken, mut index) = (0, 0);
         while let Some(waiter) = queue.get(index).filter(|_| taken < limit) {
             if !wanted(waiter) {
@@ -141,11 +163,11 @@ impl Futexes {
         bits: u32,
         lock: Option<Key>,
     ) -> SysResult<Arc<Waiter>> {
-        let mut bucket = self.bucket(futex.key);
+        let (mut bucket, mark) = (self.bucket(futex.key), futex.mark(task));
         futex.check_value(task, expected)?;
         let waiter =
             Arc::new(Waiter { key: Some(futex.key).into(), bits, lock, notify: task.notify.clone() });
-        bucket.0.entry(futex.key).or_default().push_back(waiter.clone());
+        bucket.queue(futex.key, mark).push_back(waiter.clone());
         Ok(waiter)
     }
 
@@ -238,7 +260,7 @@ impl Futexes {
             .0
             .get(&from.key)
             .into_iter()
-            .flatten()
+            .flat_map(|queue| &queue.waiters)
             .take(limit)
             .any(|waiter| waiter.lock != Some(lock.key))
         {
@@ -255,16 +277,18 @@ impl Futexes {
             // The waiter may have been requeued before the bucket was locked.
             if *waiter.key.lock() == Some(key) {
                 bucket.0.entry(key).and_replace_entry_with(|_, mut queue| {
-                    queue.retain(|other| !Arc::ptr_eq(other, waiter));
-                    (!queue.is_empty()).then_some(queue)
+                    queue.waiters.retain(|other| !Arc::ptr_eq(other, waiter));
+                    (!queue.waiters.is_empty()).then_some(queue)
                 });
                 return true;
             }
         }
     }
 
-    pub fn wake(&self, futex: Futex, bits: u32, limit: usize) -> usize {
-        self.bucket(futex.key).wake(futex.key, bits, limit)
+    pub fn wake(&self, task: &Task, futex: Futex, bits: u32, limit: usize) -> usize {
+        let woken = self.bucket(futex.key).wake(futex.key, bits, limit);
+        let thread = (woken < limit).then(|| futex.thread(task)).flatten();
+        woken + thread.map_or(0, |thread| thread.wake_stub_waiters(futex.address.addr().0, limit - woken))
     }
 
     /// Wakes some waiters and moves some more. Returns how many of both.
@@ -279,15 +303,17 @@ impl Futexes {
         let (from_index, to_index) = (self.index(from.key), self.index(to.key));
         let mut lower = self.buckets[from_index.min(to_index)].lock();
         let mut higher = (from_index != to_index).then(|| self.buckets[from_index.max(to_index)].lock());
+        let mark = to.mark(task);
         expected.map_or(Ok(()), |expected| from.check_value(task, expected))?;
+        from.thread(task).inspect(|thread| thread.recall_stub_waiters(from.address.addr().0));
         let source = higher.as_deref_mut().filter(|_| from_index > to_index).unwrap_or(&mut lower);
         let mut moving = Vec::new();
         let count = source.wake(from.key, MATCH_ANY, to_wake)
             + source.take(from.key, |waiter| waiter.lock.is_none(), to_move, |waiter| moving.push(waiter));
         let target = higher.as_deref_mut().filter(|_| to_index > from_index).unwrap_or(&mut lower);
-        for waiter in moving {
-            *waiter.key.lock() = Some(to.key);
-            target.0.entry(to.key).or_default().push_back(waiter);
+        if !moving.is_empty() {
+            moving.iter().for_each(|waiter| *waiter.key.lock() = Some(to.key));
+            target.queue(to.key, mark).extend(moving);
         }
         Ok(count)
     }
@@ -296,7 +322,7 @@ impl Futexes {
 /// Wakes one waiter on a word that the kernel has changed for an exiting task.
 pub fn wake_one(task: &Task, address: UserAddr) {
     if let Ok(futex) = Futex::new(task, address, false) {
-        task.kernel.futexes.wake(futex, MATCH_ANY, 1);
+        task.kernel.futexes.wake(task, futex, MATCH_ANY, 1);
     }
 }
 

@@ -37,5 +37,5 @@ pub use process::{Process, ProcessState};
 pub use run_state::{RunState, Syscall, SyscallWork, Unwound};
 pub use sleep::TaskState;
 pub use task_set::{MAX_TASKS, TaskSet};
-pub use thread::{AddressSpace, Resources, Scheduling, Task, WorkFlags};
+pub use thread::{AddressSpace, DEFAULT_TIMER_SLACK, Resources, Scheduling, Task, WorkFlags};
 pub use usage::Usage;

@@ -21,13 +21,24 @@ impl Task {
         [Running, Sleeping, Stopped, Traced, Exited][usize::from(self.task_state.load(Relaxed))]
     }
 
+    /// The state for /proc, where a short sleep in the stub counts.
+    pub fn shown_state(&self) -> TaskState {
+        match self.task_state() {
+            TaskState::Running if self.with_space(|thread, _| thread.is_in_short_wait()) == Some(true) => {
+                TaskState::Sleeping
+            }
+            state => state,
+        }
+    }
+
     pub fn set_task_state(&self, task_state: TaskState) {
         self.task_state.store(task_state as u8, Relaxed);
     }
 
     /// How many times the task has slept.
     pub fn sleeps(&self) -> u64 {
-        self.sleeps.load(Relaxed)
+        let in_stub = self.with_space(|thread, _| thread.take_sleeps()).unwrap_or(0);
+        self.sleeps.fetch_add(in_stub, Relaxed).wrapping_add(in_stub)
     }
 
     /// Gets the task out of guest code or out of a wait.

@@ -14,6 +14,9 @@ use platform::{Context, CpuTime, Thread};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
 
+/// In nanoseconds.
+pub const DEFAULT_TIMER_SLACK: u64 = 50_000;
+
 pub struct Task {
     pub kernel: &'static Kernel,
     pub process: Arc<Process>,
@@ -132,7 +135,11 @@ pub struct Scheduling {
 
 impl Scheduling {
     pub fn timer_slack(&self) -> u64 {
-        if self.timer_slack == 0 { self.inherited_timer_slack.unwrap_or(50_000) } else { self.timer_slack }
+        if self.timer_slack == 0 {
+            self.inherited_timer_slack.unwrap_or(DEFAULT_TIMER_SLACK)
+        } else {
+            self.timer_slack
+        }
     }
 
     pub(super) fn for_child(&self) -> Self {
@@ -288,6 +295,7 @@ impl Task {
         let old = std::mem::replace(&mut self.resources.write().space, space);
         *earlier = *earlier + old.as_ref().map(|old| old.thread.cpu_time()).unwrap_or_default();
         drop(earlier);
+        self.sleeps.fetch_add(old.as_ref().map_or(0, |old| old.thread.take_sleeps()), Relaxed);
     }
 
     pub fn cpu_time(&self) -> CpuTime {

@@ -20,7 +20,7 @@ const HAS_NOT_EXECUTED: u32 = 0x40;
 const IS_RANDOMISED: u32 = 0x40_0000;
 
 fn state(task: &Task) -> (char, &'static str) {
-    match task.task_state() {
+    match task.shown_state() {
         TaskState::Running => ('R', "running"),
         TaskState::Sleeping => ('S', "sleeping"),
         TaskState::Stopped => ('T', "stopped"),

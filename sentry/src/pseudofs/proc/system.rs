@@ -73,7 +73,7 @@ fn times(kernel: &'static Kernel) -> ([Duration; 3], Duration) {
 }
 
 fn running(kernel: &Kernel) -> usize {
-    kernel.tasks.lock().tasks().filter(|task| task.task_state() == TaskState::Running).count()
+    kernel.tasks.lock().tasks().filter(|task| task.shown_state() == TaskState::Running).count()
 }
 
 pub fn uptime(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {

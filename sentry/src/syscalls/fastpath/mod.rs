@@ -5,6 +5,7 @@
 //! - That a directory has no more entries.
 //! - What realpath(3) asks: see `realpath`.
 //! - Seeks and small reads, through offset delegation: see `readahead`.
+//! - Short sleeps and waits for private futexes, and the wakes that end them.
 //! - `close` of a descriptor whose closing nobody waits for. It takes effect when any thread that has it next stops.
 
 mod readahead;
@@ -12,9 +13,12 @@ mod realpath;
 
 use super::files::stat_of;
 use crate::kernel::prelude::*;
+use crate::kernel::task::DEFAULT_TIMER_SLACK;
+use crate::kernel::time::Clock;
 use crate::vfs::{Attributes, File, OpenDirectory};
 use abi::file::{AtFlags, OpenFlags};
 use abi::raw::general::{F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFD, FD_CLOEXEC};
+use abi::raw::general::{FUTEX_CLOCK_REALTIME, FUTEX_WAIT_BITSET_PRIVATE};
 use abi::raw::ioctl::TCGETS;
 use abi::signal::{SigAction, SignalSet};
 use abi::sysno::*;
@@ -110,6 +114,10 @@ pub fn prepare_next_calls(
             let (Some(history), Some(file)) = (history, stored_file(task, arguments[0])) else { return };
             history.readahead.after_read(task, Fd(arguments[0] as i32), &file, arguments[2], count);
         }
+        (futex, _) => {
+            allow_short_waits(task, thread, Some(arguments[1] as u32).filter(|_| arguments[3] != 0))
+        }
+        (nanosleep | clock_nanosleep, _) => allow_short_waits(task, thread, None),
         (getdents64, Ok(1..)) => cache_end_of_directory(task, thread, arguments[0] as u32),
         (readlink, Err(error @ (EINVAL | ENOENT))) => {
             let Some(history) = history else { return };
@@ -121,6 +129,21 @@ pub fn prepare_next_calls(
     if is_observed() {
         thread.disable_fast_paths();
     }
+}
+
+/// `timed` is the operation of a futex call that may have had a timeout.
+fn allow_short_waits(task: &Task, thread: &Thread, timed: Option<u32>) {
+    // The host gives the stub's timers the usual slack.
+    let allows_slack = task.info.lock().scheduling.timer_slack() >= DEFAULT_TIMER_SLACK;
+    let (Ok(memory), true) = (task.memory(), allows_slack) else { return };
+    let with_time = |operation| {
+        let is_realtime = operation & FUTEX_CLOCK_REALTIME != 0;
+        let clock = if is_realtime { Clock::REALTIME } else { Clock::monotonic(task.kernel) };
+        Some((operation, clock.now().ok()?))
+    };
+    let with_deadline =
+        timed.filter(|operation| operation & !FUTEX_CLOCK_REALTIME == FUTEX_WAIT_BITSET_PRIVATE);
+    thread.allow_short_waits(memory.id.into(), with_deadline.and_then(with_time));
 }
 
 /// A directory or a plain file, whose attributes only a call can change.

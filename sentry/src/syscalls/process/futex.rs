@@ -52,12 +52,18 @@ pub async fn futex(
             futexes.requeue_to_lock(task, [word(address)?, word(other)?], last, 1 + to_move)
         }
         FUTEX_WAIT => {
-            let deadline = timeout()?.map(|timeout| task.deadline_after(timeout));
+            let waited = || task.thread().map(|thread| thread.time_waited()).unwrap_or_default();
+            let deadline = timeout()?.map(|timeout| task.deadline_after(timeout.saturating_sub(waited())));
             futexes.wait(task, word(address)?, value, MATCH_ANY, deadline).await.map(|()| 0)
         }
         FUTEX_WAKE | FUTEX_WAKE_BITSET => {
             let futex = word(address)?;
-            match futexes.wake(futex, if command == FUTEX_WAKE { MATCH_ANY } else { bits? }, first_limit) {
+            match futexes.wake(
+                task,
+                futex,
+                if command == FUTEX_WAKE { MATCH_ANY } else { bits? },
+                first_limit,
+            ) {
                 0 => futex.check_backed(task).map(|()| 0),
                 woken => Ok(woken),
             }
@@ -75,8 +81,8 @@ pub async fn futex(
         FUTEX_WAKE_OP => {
             let (first, second) = (word(address)?, word(other)?);
             let wakes_second = operate(task, second, last).await?;
-            Ok(futexes.wake(first, MATCH_ANY, first_limit)
-                + if wakes_second { futexes.wake(second, MATCH_ANY, second_limit) } else { 0 })
+            Ok(futexes.wake(task, first, MATCH_ANY, first_limit)
+                + if wakes_second { futexes.wake(task, second, MATCH_ANY, second_limit) } else { 0 })
         }
         _ => Err(unsupported("this futex operation", ENOSYS)),
     }
@@ -137,7 +143,7 @@ pub async fn futex_wait(
 pub fn futex_wake(task: &Task, address: u64, mask: u64, count: i32, flags: u32) -> SysResult<usize> {
     let (mask, (futex, _)) = (check_mask(mask)?, decode(task, [0, address, flags.into()])?);
     // Unlike futex(2), it wakes none when it is asked for none.
-    match if count == 0 { 0 } else { task.kernel.futexes.wake(futex, mask, count.max(1) as usize) } {
+    match if count == 0 { 0 } else { task.kernel.futexes.wake(task, futex, mask, count.max(1) as usize) } {
         0 => futex.check_backed(task).map(|()| 0),
         woken => Ok(woken),
     }

@@ -47,7 +47,10 @@ pub async fn prctl(
             task.write_bytes(address, &name)?;
         }
         PR_GET_TID_ADDRESS => task.write(address.cast(), &task.clear_tid())?,
-        PR_SET_TIMERSLACK => task.info.lock().scheduling.timer_slack = second,
+        PR_SET_TIMERSLACK => {
+            task.info.lock().scheduling.timer_slack = second;
+            task.thread()?.disable_fast_paths();
+        }
         PR_GET_TIMERSLACK => return Ok(task.info.lock().scheduling.timer_slack()),
         PR_GET_SECCOMP => return Ok(task.seccomp_mode().number().into()),
         PR_SET_SECCOMP => super::seccomp::set_mode(task, second, UserAddr(third))?,
