@@ -65,6 +65,16 @@ seccomp_test!(memory_that_forks_share_counts_once, |scene| {
 });
 
 // A busy host only makes the run longer.
+test!(a_group_starts_with_a_whole_quota, |scene| {
+    let script = r#"echo '500000 1000000' >a/cpu.max
+        within a/b sh -c 'while :; do :; done' 2>/dev/null &
+        until awk '/^usage_usec/ { used = $2 } /^nr_throttled/ { count = $2 } END { exit used < 100000 && !count }' a/cpu.stat
+        do sleep 0.02; done
+        echo 1 >a/cgroup.kill; wait; awk '/^(usage_usec|nr_throttled)/ { print $2 }' a/cpu.stat"#;
+    let figures = Vec::from_iter(as_root(scene, script).lines().map(|it| it.parse::<u64>().unwrap()));
+    assert!(figures[1] == 0 || figures[0] >= 500_000, "{figures:?}");
+});
+
 test!(cpu_max_slows_a_group, |scene| {
     let script = r#"echo '5000 100000' >a/cpu.max
         within a/b sh -c 'while :; do :; done' 2>/dev/null &

@@ -45,13 +45,13 @@ impl Bandwidth {
 pub(super) struct Meter {
     /// The time of the last sample, and the CPU time that had been used by then.
     last: Option<(Instant, Duration)>,
-    /// Microseconds that were used beyond the quota. It is negative by up to one period's quota.
-    debt: f64,
+    /// Microseconds that were used beyond the quota. It is negative by up to one period's quota, as it is at first.
+    debt: Option<f64>,
 }
 
 impl Meter {
     pub fn is_throttled(&self) -> bool {
-        self.debt > 0.0
+        self.debt.is_some_and(|debt| debt > 0.0)
     }
 }
 
@@ -108,7 +108,9 @@ impl Cgroup {
         let was_throttled = state.meter.is_throttled();
         if let Bandwidth { quota: Some(quota), period } = state.settings.cpu_max {
             let earned = elapsed.as_micros() as f64 * quota as f64 / period as f64;
-            state.meter.debt = (state.meter.debt + ran.as_micros() as f64 - earned).max(-(quota as f64));
+            let least = -(quota as f64);
+            state.meter.debt =
+                Some((state.meter.debt.unwrap_or(least) + ran.as_micros() as f64 - earned).max(least));
         }
         let (is_throttled, counts) = (state.meter.is_throttled(), &mut state.counts);
         if was_throttled {
