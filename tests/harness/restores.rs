@@ -21,6 +21,8 @@ impl Scene {
         let wrapper =
             r#"cd /tmp; sh -ec "$0" >.output 2>&1 </dev/null; status=$?; cat .output; exit $status"#;
         let mut running = start(&["sh", "-c", wrapper, script]);
+        // A sandbox may be saved after it has printed its output, and then no later one prints it.
+        let mut printed = String::new();
         for count in 0.. {
             // On a busy machine a guest gets little done between two saves, so they come ever further apart.
             let longest = longest * (1 << (count / 25).min(6));
@@ -29,16 +31,20 @@ impl Scene {
                 std::thread::sleep(random.random_range(Duration::ZERO..longest / 2));
                 let saved = self.run(&["snapshot", "save", "--force", "box", "moment"]);
                 if saved.status != Some(0) {
-                    let outcome = running.finish();
+                    let mut outcome = running.finish();
                     let is_over = ["not running", "does not exist", "has ended"];
                     assert!(is_over.iter().any(|it| saved.stderr.contains(it)), "{saved:#?} {outcome:#?}");
                     println!("{count} restores");
+                    if outcome.stdout.is_empty() {
+                        outcome.stdout = printed;
+                    }
                     return (outcome, count);
                 }
             }
             self.run(&["delete", "--force", "box"]).output();
             let killed = running.finish();
             assert_eq!(killed.stderr, "", "{killed:#?}");
+            printed = Some(killed.stdout).filter(|text| !text.is_empty()).unwrap_or(printed);
             running = start(&["--from", "moment"]);
         }
         unreachable!()
