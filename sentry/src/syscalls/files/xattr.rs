@@ -17,7 +17,7 @@ macro_rules! three_forms {
         }
 
         pub fn $open(task: &Task, fd: Fd, $($argument: $type),*) -> SysResult<$result> {
-            $body(task, task.files().get(fd).map(|file| file.location.clone()), $($argument),*)
+            $body(task, locate_open(task, fd), $($argument),*)
         }
     )*};
 }
@@ -27,6 +27,13 @@ three_forms! {
     set, lset, fset => set_value(name: UserAddr, value: UserAddr, size: usize, flags: u32) -> ();
     list, llist, flist => list_names(names: UserAddr, size: usize) -> usize;
     remove, lremove, fremove => remove_value(name: UserAddr) -> ();
+}
+
+/// No path walk has brought the cached attributes up to date.
+fn locate_open(task: &Task, fd: Fd) -> SysResult<VfsPath> {
+    let location = task.files().get(fd)?.location.clone();
+    location.mount().fs().refresh();
+    Ok(location)
 }
 
 fn read_name(task: &Task, name: UserAddr) -> SysResult<Vec<u8>> {
