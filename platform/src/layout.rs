@@ -79,7 +79,7 @@ pub const FUTEX_HASH_BITS: u32 = 10;
 pub const FUTEX_HASH_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 /// The longest that a thread waits for a futex in its stub.
 pub const MAX_STUB_WAIT_NANOS: u64 = 2_000_000;
-/// So many threads of an address space can.
+/// Only the threads with the first so many slots of an address space wait in their stubs.
 pub const MAX_STUB_WAITERS: usize = 256;
 
 /// Which slots have a request for one core's worker. Any guest can write it, so it is only ever a hint.

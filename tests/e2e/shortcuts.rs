@@ -123,7 +123,7 @@ seccomp_test!(a_directory_that_is_asked_for_many_names_still_shows_the_hosts_cha
 seccomp_test!(a_file_that_had_no_extended_attributes_shows_new_ones, |scene| {
     let script = "import os, sys
 file = os.open('file', os.O_RDONLY)
-def look(): print(os.listxattr('file'), os.listxattr(file), flush=True)
+def look(): print(os.listxattr(file), os.listxattr('file'), flush=True)
 look(); input(); look(); os.removexattr(file, 'user.host'); look(); os.setxattr(file, 'user.guest', b''); look()";
     for flags in [&[][..], &["--no-fast-paths"]] {
         scene.host_shell("rm -f file; touch file").output();

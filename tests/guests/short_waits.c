@@ -141,21 +141,27 @@ static int is_asleep(int id) {
     return strchr(text, ')')[2] == 'S';
 }
 
+// Returns once /proc shows the waiter asleep in a new wait.
+static void see_asleep(void) {
+    for (int id; !(id = waiter_id) || !is_asleep(id);) usleep(50);
+    waiter_id = 0;
+}
+
 static void a_thread_that_is_shown_asleep_is_found(void) {
-    for (long timeout = 0; timeout <= MILLISECOND; timeout += MILLISECOND) {
-        waiter_id = 0;
-        pthread_t waiter = start(wait_repeatedly, timeout);
-        for (int round = 0; round < 20; round++) {
-            while (!waiter_id || !is_asleep(waiter_id)) usleep(50);
-            if (timeout) continue;
-            waiter_id = 0;
-            CHECK(wake(&word, 1) == 1);
-        }
-        done = word = 1;
-        wake(&word, 1);
-        CHECK(join(waiter) >= (timeout ? 0 : 20));
-        done = word = 0;
+    waiter_id = 0;
+    pthread_t waiter = start(wait_repeatedly, 0);
+    for (int round = 0; round < 20; round++) {
+        see_asleep();
+        done = round == 19;
+        CHECK(wake_in_some_way(round) == 1);
     }
+    CHECK(join(waiter) == 20);
+    done = 0;
+    waiter = start(wait_repeatedly, MILLISECOND);
+    for (int round = 0; round < 20; round++) see_asleep();
+    done = 1;
+    CHECK(join(waiter) == 0);
+    done = 0;
 }
 
 static long sleeps(void) {

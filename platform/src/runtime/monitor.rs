@@ -14,8 +14,7 @@ use std::time::Duration;
 
 /// How often workers are looked at while any is busy.
 const TICK: Duration = Duration::from_millis(5);
-/// The same, once none has been in one task for a whole tick for `QUIET_TICKS`. On a busy core each tick costs a guest its
-/// caches.
+/// The same, after `QUIET_TICKS` with no sign of a slow task. On a busy core each tick costs a guest its caches.
 const SLOW_TICK: Duration = Duration::from_millis(20);
 const QUIET_TICKS: u32 = 20;
 
@@ -68,11 +67,11 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
     let monitor = &runtime.monitor;
     process::prefer_low_latency();
     let mut progress = vec![0; runtime.cores.all().len()];
-    let (mut next_tick, mut quiet_ticks) = (Instant::after(TICK), 0);
+    let tick_after = |quiet_ticks| Instant::after(if quiet_ticks < QUIET_TICKS { TICK } else { SLOW_TICK });
+    let (mut next_tick, mut quiet_ticks) = (tick_after(0), 0);
     let mut events = [const { MaybeUninit::uninit() }; 64];
     loop {
-        let period = if quiet_ticks < QUIET_TICKS { TICK } else { SLOW_TICK };
-        let tick = Timespec { tv_sec: 0, tv_nsec: period.subsec_nanos().into() };
+        let tick = Timespec { tv_sec: 0, tv_nsec: next_tick.remaining().subsec_nanos().into() };
         let timeout = (!monitor.is_idle.load(SeqCst)).then_some(&tick);
         let ready = epoll::wait(&monitor.epoll, &mut events, timeout).map_or(&mut [][..], |(ready, _)| ready);
         for event in ready {
@@ -92,7 +91,7 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
             }
         }
         if timeout.is_none() {
-            next_tick = Instant::after(period);
+            next_tick = tick_after(quiet_ticks);
         } else if Instant::now() >= next_tick {
             // Set first, so that a worker which starts meanwhile is either seen or sees it.
             monitor.is_idle.store(true, SeqCst);
@@ -100,8 +99,8 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
             if activity != Activity::Idle {
                 monitor.is_idle.store(false, SeqCst);
             }
-            quiet_ticks = if activity == Activity::Stuck { 0 } else { quiet_ticks.saturating_add(1) };
-            next_tick = Instant::after(if quiet_ticks < QUIET_TICKS { TICK } else { SLOW_TICK });
+            quiet_ticks = if activity == Activity::Slow { 0 } else { quiet_ticks.saturating_add(1) };
+            next_tick = tick_after(quiet_ticks);
         }
     }
 }
@@ -111,8 +110,8 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
 enum Activity {
     Idle,
     Busy,
-    /// One has been in the same task throughout.
-    Stuck,
+    /// One has been in the same task throughout, or is in one while others wait.
+    Slow,
 }
 
 /// Replaces each worker that keeps others waiting.
@@ -131,7 +130,8 @@ fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> Activi
             }
         }
         if moved || in_task || waiting {
-            activity = activity.max(if in_task && !moved { Activity::Stuck } else { Activity::Busy });
+            activity =
+                activity.max(if in_task && (waiting || !moved) { Activity::Slow } else { Activity::Busy });
         }
     }
     activity

@@ -2,8 +2,8 @@
 //!
 //! A waiter writes the futex's address in its slot, and sleeps on that word. After `MAX_STUB_WAIT_NANOS`, or at an
 //! interrupt, it makes the same call in the Sentry, which checks the value again. To a guest that is a thread that was slow
-//! to make its call. So a wake that misses such a waiter only delays it, and whatever a guest writes here affects only its
-//! own address space.
+//! to make its call. So a wake that follows a change of the value cannot be lost. What a guest writes here can change results
+//! only in its own address space.
 //!
 //! A stub serves a wake only while `Globals::futex_queues` shows that the futex has no waiter in the Sentry.
 

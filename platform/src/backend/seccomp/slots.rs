@@ -12,6 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, getrlimit};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -136,7 +137,8 @@ impl SlotSet {
     pub fn take_slot(self: &Arc<Self>) -> SysResult<SlotHandle> {
         let mut table = self.table.lock();
         let position = table.vacant.pop().unwrap_or(table.slots.len());
-        if position == table.slots.len() {
+        let is_new = position == table.slots.len();
+        if is_new {
             table.slots.push(allocate(self.file)?);
         }
         let location @ SlotLocation { number, .. } = table.slots[position];
@@ -147,8 +149,11 @@ impl SlotSet {
             position,
             location,
         };
-        // The last holder's data is not for the next to see.
-        self.file.memory.write(view_offset(number), &[0; SLOT_SIZE]);
+        // The last holder's data is not for the next to see. `futex_waiters` is the whole address space's.
+        let kept = if is_new { 0..0 } else { offset_of!(Slot, futex_waiters)..offset_of!(Slot, futex) };
+        for part in [0..kept.start, kept.end..SLOT_SIZE] {
+            self.file.memory.write(view_offset(number) + part.start, &[0; SLOT_SIZE][part]);
+        }
         slot_handle.slot.number.store(number as u32, Relaxed);
         slot_handle.slot.address.store(slot_handle.address(), Relaxed);
         slot_handle.slot.entry.store(crate::stub::address::entry(), Relaxed);
@@ -228,6 +233,10 @@ impl SlotHandle {
 
 impl Drop for SlotHandle {
     fn drop(&mut self) {
+        // A thread that was killed as it waited would take a wake.
+        if let Some(word) = self.first.futex_waiters.get(self.position / 64) {
+            word.fetch_and(!(1 << (self.position % 64)), SeqCst);
+        }
         self.slot_set.table.lock().vacant.push(self.position);
     }
 }
@@ -235,6 +244,16 @@ impl Drop for SlotHandle {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn futex_waiters_outlast_the_first_thread_but_not_their_own() {
+        let set = SlotSet::new(Box::leak(Box::new(SlotFile::new(file_size().unwrap()).unwrap())));
+        let [first, second, _third] = [(); 3].map(|()| set.take_slot().unwrap());
+        first.slot.futex_waiters[0].store(0b110, Relaxed);
+        drop((second, first));
+        let next = set.take_slot().unwrap();
+        assert_eq!((next.position, next.slot.futex_waiters[0].load(Relaxed)), (0, 0b100));
+    }
 
     #[test]
     fn an_untracked_process_does_not_see_the_next_holder_of_its_slot() {
@@ -250,7 +269,7 @@ mod tests {
         next.slot.result.store(7, Relaxed);
         assert_eq!((next.location.number, inherited.result.load(Relaxed)), (location.number, 0));
         let mut result = [0; 8];
-        let offset = next.file_offset() + std::mem::offset_of!(Slot, result) as u64;
+        let offset = next.file_offset() + offset_of!(Slot, result) as u64;
         rustix::io::pread(&ours.file, &mut result, offset).unwrap();
         assert_eq!(u64::from_ne_bytes(result), 7);
     }

@@ -30,6 +30,8 @@
     xor eax, eax
     cmp r8d, -{ETIMEDOUT}
     jne .Lmiss
+.Lanswer_after_sleep:
+    lock inc dword ptr [rbx + {S_FUTEX_SLEEPS}]
 .Lanswer:
     mov [rbx + {S_RESULT}], rax
     clc
@@ -93,14 +95,14 @@
     call .Lsleep_in_stub
 1:  call .Lend_wait
     sub rax, {WOKEN}
-    jz .Lanswer
+    jz .Lanswer_after_sleep
     test r12, r12
     jz .Lcheck_value
     cmp r8d, -{ETIMEDOUT}
     jne .Lcheck_value
     mov rax, -{ETIMEDOUT}
     cmp r12, {MAX_STUB_WAIT_NANOS} + 1
-    jbe .Lanswer
+    jbe .Lanswer_after_sleep
     pop rax
     mov ebp, {EVENT_CALL_AFTER_WAIT}
     jmp .Lhand_off_call
@@ -147,7 +149,6 @@
 .Lsleep_in_stub:
     cmp byte ptr [rbx + {S_INTERRUPT}], 0
     jne 1f
-    lock inc dword ptr [rbx + {S_FUTEX_SLEEPS}]
     push r9
     push 0
     lea rdi, [rbx + {S_FUTEX_ADDRESS}]

@@ -69,7 +69,7 @@ pub struct Entries {
     pub uncached_children: HashMap<Arc<[u8]>, Weak<Node>>,
     /// The names that guests are creating while any guest watches files.
     pub being_created: Vec<Box<[u8]>>,
-    /// How many requests since the last listing another would have saved.
+    /// The requests for single names since the last listing that a listing would have answered.
     pub lookups: u32,
     /// The listing was prefetched, and no guest has used it yet.
     pub is_prefetched: bool,

@@ -62,10 +62,13 @@ impl Node {
         };
         let (mut entries, size) = (entries.lock(), self.state.lock().status.size);
         let is_complete = entries.completeness == Validity::WATCHED;
-        let count = if is_complete { entries.by_name.len() as u64 } else { size / BYTES_FOR_AN_ENTRY };
+        // Some file systems understate the size.
+        let count =
+            (entries.by_name.len() as u64).max(if is_complete { 0 } else { size / BYTES_FOR_AN_ENTRY });
         entries.lookups = entries.lookups.saturating_add(1);
         let is_worthwhile = u64::from(entries.lookups) >= MIN_LOOKUPS.max(count / ENTRIES_FOR_A_LOOKUP)
             && entries.watch.is_some()
+            && !self.tree.is_slave
             && size.max(count * BYTES_FOR_AN_ENTRY) <= LARGE_DIRECTORY;
         drop(entries);
         if is_worthwhile {

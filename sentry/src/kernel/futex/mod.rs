@@ -305,10 +305,15 @@ impl Futexes {
         let mut higher = (from_index != to_index).then(|| self.buckets[from_index.max(to_index)].lock());
         let mark = to.mark(task);
         expected.map_or(Ok(()), |expected| from.check_value(task, expected))?;
-        from.thread(task).inspect(|thread| thread.recall_stub_waiters(from.address.addr().0));
         let source = higher.as_deref_mut().filter(|_| from_index > to_index).unwrap_or(&mut lower);
         let mut moving = Vec::new();
-        let count = source.wake(from.key, MATCH_ANY, to_wake)
+        let mut woken = source.wake(from.key, MATCH_ANY, to_wake);
+        if let Some(thread) = from.thread(task) {
+            woken += thread.wake_stub_waiters(from.address.addr().0, to_wake - woken);
+            // A stub cannot wait for another futex than its call names.
+            thread.recall_stub_waiters(from.address.addr().0);
+        }
+        let count = woken
             + source.take(from.key, |waiter| waiter.lock.is_none(), to_move, |waiter| moving.push(waiter));
         let target = higher.as_deref_mut().filter(|_| to_index > from_index).unwrap_or(&mut lower);
         if !moving.is_empty() {

@@ -217,7 +217,10 @@ impl<'a> ControlServer<'a> {
             Report::Processes(processes) => match self.process_list.update(processes, host_ids(sandbox)) {
                 Some(processes) => self.complete_process_lists(sandbox, processes),
                 None if sandbox.send(Command::ListProcesses).is_ok() => {}
-                None => self.complete_process_lists(sandbox, self.remaining_processes(sandbox)),
+                None => {
+                    self.process_list.give_up();
+                    self.complete_process_lists(sandbox, self.remaining_processes(sandbox))
+                }
             },
             Report::Disk(space) if self.is_awaited(Awaited::Usage) => {
                 self.complete(Awaited::Usage, Ok(sandbox.usage(&self.remaining_processes(sandbox), space)))

@@ -49,6 +49,11 @@ impl ProcessList {
         None
     }
 
+    /// For a Sentry that can no longer be asked.
+    pub fn give_up(&mut self) {
+        self.retry = None;
+    }
+
     /// The Sentry's last list, without the processes whose stubs have gone since.
     pub fn remaining(&self, mut host_ids: HostIds) -> Vec<ProcessInfo> {
         self.describe(|process| host_ids.remove(&process.stub))
