@@ -184,7 +184,7 @@ impl Thread {
         matches!(self.process.stub, Stub::Seccomp(_)).then(|| DeferredClose::new(&self.process, fd))?
     }
 
-    /// Lets the stub serve short sleeps and waits for private futexes, and their wakes, until `disable_fast_paths`. `timed` is an
+    /// Lets the stub serve yields, short sleeps and waits for private futexes, and their wakes, until `disable_fast_paths`. `timed` is an
     /// operation that takes a deadline, and the time on its clock.
     pub fn allow_short_waits(&self, space: u64, timed: Option<(u32, Duration)>) {
         if let Stub::Seccomp(stub) = &self.process.stub {

@@ -255,7 +255,7 @@ static void count_for_ever(const char *path) {
     atomic_long *count = mmap(0, 8, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
     start(wait_repeatedly, MILLISECOND);
     for (;;) {
-        CHECK(!syscall(SYS_nanosleep, TIME(100 * MICROSECOND), 0));
+        CHECK(!syscall(SYS_nanosleep, TIME(100 * MICROSECOND), 0) && !syscall(SYS_sched_yield));
         FAILS(wait_for(&word, 1, 0), EAGAIN);
         *count += wake(&word, 1);
     }

@@ -11,6 +11,8 @@
     je .Lfast_path_nanosleep
     cmp rax, {SYS_CLOCK_NANOSLEEP}
     je .Lfast_path_clock_nanosleep
+    cmp rax, {SYS_SCHED_YIELD}
+    je .Lfast_path_yield
     mov ecx, [rbx + {S_DELEGATED_DESCRIPTOR}]
     sub ecx, 1
     jc 1f

@@ -1,6 +1,13 @@
-// Short sleeps and waits for a private futex, and the wakes that end those: see backend/seccomp/futex.rs.
+// Yields, short sleeps and waits for a private futex, and the wakes that end those: see backend/seccomp/futex.rs.
 // Throughout, r13 is the futex's address, r14 the first slot, and r9 how many nanoseconds to sleep. If the call's
 // timeout is a duration, r12 is one more than that, and otherwise 0.
+
+.Lfast_path_yield:
+    cmp dword ptr [rbx + {S_FUTEX_SALT}], 0
+    je .Lmiss
+    syscall
+    xor eax, eax
+    jmp .Lanswer
 
 .Lfast_path_clock_nanosleep:
     cmp dword ptr [rbx + {R_RDI}], {CLOCK_MONOTONIC}     // or the wall clock, which is the same for a duration

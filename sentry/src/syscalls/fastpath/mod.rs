@@ -5,7 +5,7 @@
 //! - That a directory has no more entries.
 //! - What realpath(3) asks: see `realpath`.
 //! - Seeks and small reads, through offset delegation: see `readahead`.
-//! - Short sleeps and waits for private futexes, and the wakes that end them.
+//! - Yields, short sleeps and waits for private futexes, and the wakes that end them.
 //! - `close` of a descriptor whose closing nobody waits for. It takes effect when any thread that has it next stops.
 
 mod readahead;
@@ -117,7 +117,7 @@ pub fn prepare_next_calls(
         (futex, _) => {
             allow_short_waits(task, thread, Some(arguments[1] as u32).filter(|_| arguments[3] != 0))
         }
-        (nanosleep | clock_nanosleep, _) => allow_short_waits(task, thread, None),
+        (nanosleep | clock_nanosleep | sched_yield, _) => allow_short_waits(task, thread, None),
         (getdents64, Ok(1..)) => cache_end_of_directory(task, thread, arguments[0] as u32),
         (readlink, Err(error @ (EINVAL | ENOENT))) => {
             let Some(history) = history else { return };
