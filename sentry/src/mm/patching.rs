@@ -162,8 +162,14 @@ impl MemoryManager {
     /// Translates an address in a trampoline to the guest's original one, at which the thread can equally resume.
     pub fn original_address(&self, address: u64) -> Option<u64> {
         let state = self.state.read();
-        let found = state.patches.all.iter().find(|each| each.trampolines.contains(&address))?;
-        Some(found.range.start + found.text.copy()?.original_of(address - found.trampolines.start)?)
+        let has_address =
+            |each: &&Patchable| each.trampolines.contains(&address) || each.range.contains(&address);
+        let found = state.patches.all.iter().find(has_address).filter(|found| found.is_patched)?;
+        let offset = match address.checked_sub(found.range.start) {
+            Some(offset) => found.text.copy()?.function_after(offset),
+            None => found.text.copy()?.original_of(address - found.trampolines.start),
+        };
+        Some(found.range.start + offset?)
     }
 
     /// Undoes every patch, and forbids new ones.
