@@ -28,17 +28,17 @@ const PROFIT: u64 = 125 * MICROSECOND;
 /// A sandbox that ends sooner than this would not earn back the threads that a spinner needs.
 const WARM_UP: u64 = 8000 * MICROSECOND;
 const IDLE_LIMIT: u64 = 1000 * MICROSECOND;
-/// The spinner yields after each turn.
+/// The spinner yields after each turn, which ends once it has spun this long.
 const TURN_LENGTH: u64 = 40 * MICROSECOND;
-/// A yield that takes this long has run somebody else.
-const SWITCHED: u64 = 4 * MICROSECOND;
+/// A yield that takes this long has run somebody else, and not just a gofer thread that was preempted after its reply.
+const SWITCHED: u64 = 15 * MICROSECOND;
 /// After this long away, the spinner gives up at once.
 const DISPLACED: u64 = 500 * MICROSECOND;
 const MIN_BACK_OFF: u64 = 1000 * MICROSECOND;
 const MAX_BACK_OFF: u64 = 256 * MIN_BACK_OFF;
 /// How long a guest spins on a request that no worker has picked up, that is being served, or that is blocked. A
 /// core that goes idle is slow to wake.
-const SPIN_TICKS: [u64; 3] = [15 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
+const SPIN_TICKS: [u64; 3] = [30 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
 
 pub fn ticks() -> u64 {
     // SAFETY: the instruction only reads a counter.
@@ -47,7 +47,8 @@ pub fn ticks() -> u64 {
 
 #[derive(Clone, Copy)]
 struct SpinTurn {
-    started: u64,
+    /// How long it has waited for requests. Serving them takes nothing from others: some core would have to.
+    spun: u64,
     /// Those that were made on other cores.
     requests: u64,
     /// A guest on the spinner's own core has made a request, and cannot go on while it spins.
@@ -56,11 +57,11 @@ struct SpinTurn {
 
 impl SpinTurn {
     fn begin() {
-        TURN.set(Some(Self { started: ticks(), requests: 0, blocks_guest: false }));
+        TURN.set(Some(Self { spun: 0, requests: 0, blocks_guest: false }));
     }
 
     fn is_over(self) -> bool {
-        self.blocks_guest || ticks().wrapping_sub(self.started) > TURN_LENGTH
+        self.blocks_guest || self.spun > TURN_LENGTH
     }
 }
 
@@ -91,16 +92,18 @@ pub fn may_spin_for_event() -> bool {
 
 /// Spins until `attempt` gives a value, other work comes or the turn is over.
 pub fn spin_for_event<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
-    let (core, turn) = (worker::own_core()?, TURN.get()?);
-    while !core.has_work() && !turn.is_over() {
-        for _ in 0..8 {
-            if let Some(value) = attempt() {
-                return Some(value);
-            }
+    let (core, mut turn) = (worker::own_core()?, TURN.get()?);
+    let (mut value, mut last) = (None, ticks());
+    while value.is_none() && !core.has_work() && !turn.is_over() {
+        value = (0..8).find_map(|_| {
             std::hint::spin_loop();
-        }
+            attempt()
+        });
+        let before = std::mem::replace(&mut last, ticks());
+        turn.spun = turn.spun.saturating_add(last.wrapping_sub(before));
     }
-    None
+    TURN.set(Some(turn));
+    value
 }
 
 /// A core's part in spinning.
@@ -316,9 +319,7 @@ impl Spin {
                 last_work = now;
             }
             self.announce(client, Some(core));
-            for _ in (0..32).take_while(|_| !core.has_work()) {
-                std::hint::spin_loop();
-            }
+            spin_for_event(|| (core.has_work() || client != current_client()).then_some(()));
             if let Some(turn) = TURN.get().filter(|turn| turn.is_over())
                 && !self.end_turn(core, client, turn, &mut account)
             {
@@ -352,7 +353,7 @@ impl Spin {
         let ended = ticks();
         std::thread::yield_now();
         let away = ticks().wrapping_sub(ended);
-        let length = ended.wrapping_sub(turn.started).min(2 * TURN_LENGTH);
+        let length = turn.spun.min(2 * TURN_LENGTH);
         // Unless a guest of ours ran, the client may have spun in vain meanwhile.
         let taken = if away > SWITCHED && !turn.blocks_guest {
             length + away.min(SPIN_TICKS[0])
