@@ -121,6 +121,23 @@ fn a_hidden_file_cannot_be_named_outright() {
 }
 
 #[test]
+fn a_question_about_many_names_tells_no_more_than_a_walk_would() {
+    let lack = |gofer: &Fixture, directory, names: &[&str]| {
+        let names = names.iter().map(|name| name.as_bytes().into()).collect();
+        let (Reply::Verdicts(verdicts), _) = gofer.ask(directory, Operation::LackXattrs(names))? else {
+            panic!()
+        };
+        SysResult::Ok(verdicts)
+    };
+    let gofer = Fixture::new(false);
+    let names = ["open", "absent", "../decoy", "up/decoy", ".."];
+    assert_eq!(lack(&gofer, "", &names), Ok(vec![true, false, false, false, false]));
+    assert_eq!(lack(&gofer, "up", &["decoy"]), Err(ENOTDIR));
+    assert_eq!(lack(&Fixture::new(true), "closed", &["open"]), Ok(vec![false]));
+    assert_eq!(lack(&Fixture::with_rules(false, &[(Effect::Hide, "closed")]), "", &["closed"]), Ok(vec![]));
+}
+
+#[test]
 fn a_reader_of_a_protected_file_cannot_be_traded_for_more() {
     let gofer = Fixture::with_rules(false, &[(Effect::Protect, "open")]);
     let reader = gofer.ask("open", Operation::Open { write: false }).unwrap().1.unwrap();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The most names that one walk takes.
 pub const MAX_STEPS: usize = 64;
-/// The most files that one request opens.
+/// The most files that one request opens, or asks about.
 pub const MAX_OPENS: usize = 32;
 /// The longest path from an export's root.
 pub const MAX_PATH: usize = 1 << 16;
@@ -213,7 +213,8 @@ pub enum Operation {
     },
     /// Moves some waiting inotify events to the pipe. The request's `file_ref` is ignored.
     PassChanges,
-    /// `Opened`: opens entries of this directory for reading, on a guess that they will be wanted.
+    /// `Verdicts`, and a descriptor for each that is true: opens entries of this directory for reading, on a guess that they
+    /// will be wanted.
     OpenMany(Vec<(Vec<u8>, Identity)>),
     /// `Created`, with a writable descriptor if the file is regular.
     Create {
@@ -254,6 +255,8 @@ pub enum Operation {
     },
     /// `Bytes`: names that each end in a NUL.
     ListXattrs,
+    /// `Verdicts`: for each of these entries of the directory, whether `ListXattrs` is known to give no name.
+    LackXattrs(Vec<Vec<u8>>),
     RemoveXattr {
         name: Vec<u8>,
     },
@@ -297,8 +300,8 @@ pub enum Reply {
         file: FileInfo,
         empty: bool,
     },
-    /// For each entry, whether a descriptor comes for it.
-    Opened(Vec<bool>),
+    /// One for each entry that the request names.
+    Verdicts(Vec<bool>),
     Space(Space),
     Bytes(Vec<u8>),
 }

@@ -208,7 +208,7 @@ impl Server {
             Change(change) => change.size.is_some(),
             Open { write: true } | SetXattr { .. } | RemoveXattr { .. } => false,
             // What a file is to git depends on the directories above it, which must not move meanwhile.
-            Open { .. } | Walk { .. } | List { .. } | GetXattr { .. } if guards_git => false,
+            Open { .. } | Walk { .. } | List { .. } | GetXattr { .. } | LackXattrs(_) if guards_git => false,
             Open { write: false }
             | Walk { .. }
             | List { .. }
@@ -219,6 +219,7 @@ impl Server {
             | SyncFileSystem
             | MeasureSpace
             | ListXattrs
+            | LackXattrs(_)
             | Connect(_)
             | Watch => return self.execute(request, fd),
         };
@@ -310,6 +311,7 @@ impl Server {
                 file.set_xattr(&name, &value, flags).map(done)
             }
             Operation::ListXattrs => file.list_xattrs().map(Reply::Bytes),
+            Operation::LackXattrs(names) => self.lack_xattrs(&file, &names).map(Reply::Verdicts),
             Operation::RemoveXattr { name } => {
                 self.permit(&file, Action::SetAttributes, &Change::default())?;
                 file.remove_xattr(&name).map(done)

@@ -252,7 +252,7 @@ impl PathFd<'_> {
             };
             let times =
                 Timestamps { last_access: time(change.accessed), last_modification: time(change.modified) };
-            fs::utimensat(CWD, self.path(), &times, AtFlags::empty())?;
+            fs::utimensat(&self.fd, c"", &times, AtFlags::EMPTY_PATH)?;
         }
         self.export.pin(self.fd, self.relative_path)
     }

@@ -112,7 +112,22 @@ impl Server {
         };
         let count = if self.hides_anything { 0 } else { MAX_OPENS };
         let fds: Vec<_> = entries.iter().take(count).map(open).collect();
-        Ok((Reply::Opened(fds.iter().map(Option::is_some).collect()), fds.into_iter().flatten().collect()))
+        Ok((Reply::Verdicts(fds.iter().map(Option::is_some).collect()), fds.into_iter().flatten().collect()))
+    }
+
+    /// Where anything is hidden it knows nothing, since the answer would show which names exist.
+    pub(super) fn lack_xattrs(&self, directory: &PathFd, names: &[Vec<u8>]) -> SysResult<Vec<bool>> {
+        if !directory.is(FileKind::Directory) {
+            return Err(ENOTDIR);
+        }
+        let guarded_dir = self.guarded_directory(directory)?;
+        let lacks = |name: &[u8]| {
+            let directory_holding =
+                guarded_dir.as_ref().map_or(Ok(None), |guarded_dir| guarded_dir.directory_holding(name))?;
+            directory_holding.as_ref().unwrap_or(directory).entry_lacks_xattrs(name)
+        };
+        let count = if self.hides_anything { 0 } else { MAX_OPENS };
+        Ok(names.iter().take(count).map(|name| lacks(name) == Ok(true)).collect())
     }
 
     pub(super) fn list(&self, directory: &PathFd, cursor: u64, watch: bool) -> SysResult<Reply> {

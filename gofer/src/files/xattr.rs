@@ -1,10 +1,11 @@
 //! Extended attributes. All but `user.*` mean something to the host, so `Export::xattr_scope` limits which are served.
 
-use super::resolve::{PathFd, WORLD_READ};
+use super::resolve::{PathFd, WORLD_READ, join};
 use abi::acl::{self, Acl};
 use abi::errno::*;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{self, XattrFlags};
+use rustix::path::DecInt;
 
 /// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`
 const MAX_SIZE: usize = 1 << 16;
@@ -17,6 +18,17 @@ pub type Xattrs = std::collections::BTreeMap<Vec<u8>, Vec<u8>>;
 /// Such an attribute is as private as the file's contents. The others are as public as its mode.
 pub(super) fn is_users(name: &[u8]) -> bool {
     name.starts_with(b"user.")
+}
+
+fn read_value(read: impl Fn(&mut Vec<u8>) -> rustix::io::Result<usize>) -> SysResult<Vec<u8>> {
+    let attempt = |size| {
+        let mut value = Vec::with_capacity(size);
+        read(&mut value).map(|_| value)
+    };
+    match attempt(USUAL_SIZE) {
+        Err(rustix::io::Errno::RANGE) => Ok(attempt(MAX_SIZE)?),
+        result => Ok(result?),
+    }
 }
 
 impl PathFd<'_> {
@@ -32,14 +44,7 @@ impl PathFd<'_> {
         if !self.export.xattr_scope().may_read(name) {
             return Err(EOPNOTSUPP);
         }
-        let get = |size| {
-            let mut value = Vec::with_capacity(size);
-            fs::getxattr(self.path(), name, spare_capacity(&mut value)).map(|_| value)
-        };
-        let value = match get(USUAL_SIZE) {
-            Err(rustix::io::Errno::RANGE) => get(MAX_SIZE),
-            result => result,
-        }?;
+        let value = read_value(|value| fs::getxattr(self.path(), name, spare_capacity(value)))?;
         if !acl::is_name(name) {
             return Ok(value);
         }
@@ -61,10 +66,19 @@ impl PathFd<'_> {
     }
 
     pub(super) fn list_xattrs(&self) -> SysResult<Vec<u8>> {
-        let mut all = Vec::with_capacity(MAX_SIZE);
-        fs::listxattr(self.path(), spare_capacity(&mut all))?;
-        let names = all.split(|byte| *byte == 0).filter(|name| self.export.xattr_scope().may_read(name));
-        Ok(names.flat_map(|name| name.iter().chain(&[0])).copied().collect())
+        let all = read_value(|names| fs::listxattr(self.path(), spare_capacity(names)))?;
+        Ok(self.served_names(&all).flat_map(|name| name.iter().chain(&[0])).copied().collect())
+    }
+
+    /// For an entry of this directory.
+    pub(super) fn entry_lacks_xattrs(&self, name: &[u8]) -> SysResult<bool> {
+        let path = join(DecInt::from_fd(self.directory_with_entry(self.entry(name)?)?).as_bytes(), name);
+        let all = read_value(|names| fs::llistxattr(&path[..], spare_capacity(names)))?;
+        Ok(self.served_names(&all).next().is_none())
+    }
+
+    fn served_names<'a>(&self, names: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+        names.split(|byte| *byte == 0).filter(|name| self.export.xattr_scope().may_read(name))
     }
 
     pub(super) fn remove_xattr(&self, name: &[u8]) -> SysResult<()> {

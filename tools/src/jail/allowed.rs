@@ -218,6 +218,7 @@ const FILES: &[Rule] = &[
     allow(sysno::getxattr),
     allow(sysno::setxattr),
     allow(sysno::listxattr),
+    allow(sysno::llistxattr),
     allow(sysno::removexattr),
     // The keys of the hash tables in which git's settings are read.
     allow(sysno::getrandom),

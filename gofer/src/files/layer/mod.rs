@@ -106,7 +106,7 @@ impl Layer {
             Inspect { .. } | Watch | Walk { .. } | List { .. } | Open { write: false } | OpenMany(_) => {
                 Some(Ok(self.request_lock.read()))
             }
-            GetXattr { .. } | ListXattrs => Some(Ok(self.request_lock.read())),
+            GetXattr { .. } | ListXattrs | LackXattrs(_) => Some(Ok(self.request_lock.read())),
             Open { .. } | Write { .. } | Create { .. } | Link { .. } | Remove { .. } | Rename { .. } => {
                 Some(Err(self.request_lock.write()))
             }

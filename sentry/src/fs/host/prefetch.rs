@@ -38,6 +38,15 @@ impl PrefetchBudget {
         new
     }
 
+    /// Counts a miss, and says how many prefetches there may be.
+    fn note_miss(&self) -> usize {
+        self.change(|budget| budget + Self::FOR_A_MISS) / Self::PRICE
+    }
+
+    fn spend(&self, prefetches: usize) {
+        self.change(|budget| budget.saturating_sub(prefetches * Self::PRICE));
+    }
+
     pub fn note_hit(&self) {
         self.change(|budget| budget + Self::FOR_A_HIT);
     }
@@ -47,6 +56,7 @@ impl PrefetchBudget {
 pub struct PrefetchBudgets {
     pub opens: PrefetchBudget,
     pub listings: PrefetchBudget,
+    pub xattrs: PrefetchBudget,
 }
 
 impl Node {
@@ -85,56 +95,77 @@ impl Node {
         let is_small = self.files().has_fast_paths && state.status.size <= SMALL_DIRECTORY;
         drop(state);
         let is_new = entries.lock().watch.is_none() && parent.entries.as_ref()?.lock().listing.is_some();
-        if !is_small
-            || !is_new
-            || budget.change(|budget| budget + PrefetchBudget::FOR_A_MISS) < PrefetchBudget::PRICE
-        {
+        if !is_small || !is_new || budget.note_miss() == 0 {
             return None;
         }
-        budget.change(|budget| budget.saturating_sub(PrefetchBudget::PRICE));
+        budget.spend(1);
         self.fetch_listing().ok()?;
         entries.lock().is_prefetched = true;
         Some(())
     }
 
-    /// This file and up to `count` others of its directory that have no descriptor and expect none, the nearest by name first.
+    /// This file's directory, and the file with as many others of it as the budget allows, the nearest by name first. `choose`
+    /// picks those. `None` if there is no other.
     fn prefetch_candidates(
         &self,
-        directory: &Node,
-        name: &[u8],
-        count: usize,
-    ) -> Option<Vec<(Vec<u8>, Arc<Node>)>> {
+        budget: &PrefetchBudget,
+        choose: impl Fn(&Node) -> bool,
+    ) -> Option<(Arc<Node>, Vec<Vec<u8>>, Vec<Arc<Node>>)> {
+        let count = budget.note_miss().min(MAX_OPENS - 1);
+        let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
         let entries = directory.entries.as_ref()?.lock();
         let listing = entries.listing.as_ref()?;
-        let own = listing.binary_search_by(|entry| (*entry.name).cmp(name)).ok()?;
+        let own = listing.binary_search_by(|entry| (*entry.name).cmp(&name)).ok()?;
         let positions = (1..=REACH).flat_map(|distance| [own + distance, own.wrapping_sub(distance)]);
         let files = positions
             .filter_map(|position| listing.get(position))
             .filter(|entry| entry.kind == FileKind::Regular);
         let others = files.filter_map(|entry| {
-            let node =
-                entries.by_name.get(&*entry.name)?.node.as_ref().filter(|it| !std::ptr::eq(&***it, self))?;
-            let mut state = node.state.lock();
-            let is_wanted = node.may_keep_descriptor(&state) && state.descriptors.begin_prefetch();
-            is_wanted.then(|| (entry.name.to_vec(), node.clone()))
+            let node = entries.by_name.get(&*entry.name)?.node.as_ref()?;
+            (!std::ptr::eq(&**node, self) && choose(node)).then(|| (entry.name.to_vec(), node.clone()))
         });
-        Some([(name.to_vec(), self.arc())].into_iter().chain(others.take(count)).collect())
+        let (names, nodes): (Vec<_>, Vec<_>) =
+            [(name.to_vec(), self.arc())].into_iter().chain(others.take(count)).unzip();
+        drop(entries);
+        budget.spend(Some(nodes.len() - 1).filter(|extra| *extra > 0)?);
+        Some((directory, names, nodes))
+    }
+
+    /// Tries to learn which of this file and its neighbours have no extended attributes. `ls -l` and `cp -a` ask each file.
+    pub(super) fn prefetch_xattrs(&self) -> Option<()> {
+        let is_wanted = |node: &Node| node.xattrs_to_prefetch().is_some();
+        self.xattrs_to_prefetch()?;
+        let (directory, names, nodes) =
+            self.prefetch_candidates(&self.files().prefetch_budgets.xattrs, is_wanted)?;
+        let generations: Vec<_> = nodes.iter().map(|node| node.xattrs_to_prefetch()).collect();
+        let sequence = self.files().event_sequence();
+        let Reply::Verdicts(verdicts) = directory.ask(Operation::LackXattrs(names.clone())).ok()? else {
+            return None;
+        };
+        // The gofer goes by the names, so they must have been these files' throughout.
+        let (watch, update) = (directory.watch(), self.files().begin_update(sequence));
+        for (((node, name), generation), lacks) in nodes.iter().zip(&names).zip(generations).zip(verdicts) {
+            if let Some(generation) =
+                generation.filter(|_| lacks && update.covers(&directory, watch, Some(name)))
+            {
+                node.note_lack_of_xattrs(generation, !std::ptr::eq(&**node, self));
+            }
+        }
+        Some(())
     }
 
     /// Tries to leave this file and its neighbours with a descriptor for reading.
     pub(super) fn prefetch_opens(&self) -> Option<()> {
-        let (files, budget) = (self.files(), &self.files().prefetch_budgets.opens);
-        let affordable = budget.change(|budget| budget + PrefetchBudget::FOR_A_MISS) / PrefetchBudget::PRICE;
-        let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
-        let wanted = self.prefetch_candidates(&directory, &name, affordable.min(MAX_OPENS - 1))?;
-        let extra = Some(wanted.len() - 1).filter(|extra| *extra > 0)?;
-        budget.change(|budget| budget.saturating_sub(extra * PrefetchBudget::PRICE));
-
-        let (names, nodes): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
+        let files = self.files();
+        let is_wanted = |node: &Node| {
+            let mut state = node.state.lock();
+            node.may_keep_descriptor(&state) && state.descriptors.begin_prefetch()
+        };
+        let (directory, names, nodes) = self.prefetch_candidates(&files.prefetch_budgets.opens, is_wanted)?;
         let operation =
             Operation::OpenMany(names.into_iter().zip(nodes.iter().map(|node| node.identity)).collect());
         let ask = |file_ref| files.gofer.call_for_many(current_cpu(), &Request { file_ref, operation }, None);
-        if let Ok((Reply::Opened(verdicts), fds)) = directory.file_ref().and_then(ask) {
+        if let Ok((Reply::Verdicts(verdicts), fds)) = directory.file_ref().and_then(ask) {
             let opened = nodes.iter().zip(verdicts).filter(|(_, is_open)| *is_open);
             opened
                 .zip(fds)

@@ -20,6 +20,8 @@ pub struct XattrCache {
     is_absent: [bool; 3],
     access_acl: Option<Box<[u8]>>,
     is_empty: bool,
+    /// `is_empty` was prefetched, and no guest has used it yet.
+    is_prefetched: bool,
     /// Counts the times that it was cleared, so that a reply from before one is not kept.
     generation: u32,
 }
@@ -31,6 +33,40 @@ impl XattrCache {
 }
 
 impl Node {
+    /// The cache's generation, if the file is one whose lack of attributes could be cached, and is not yet.
+    pub(super) fn xattrs_to_prefetch(&self) -> Option<u32> {
+        let state = self.state.lock();
+        (state.access_validity == Validity::WATCHED && !state.xattrs.is_empty)
+            .then_some(state.xattrs.generation)
+    }
+
+    /// `generation` is from before the request. NFS and FUSE, which are not watched, may have ACLs that they do not list.
+    pub(super) fn note_lack_of_xattrs(&self, generation: u32, is_prefetched: bool) {
+        let mut state = self.state.lock();
+        if state.xattrs.generation == generation && state.access_validity == Validity::WATCHED {
+            state.xattrs = XattrCache {
+                is_absent: [true; 3],
+                access_acl: None,
+                is_empty: true,
+                is_prefetched,
+                generation,
+            };
+        }
+    }
+
+    fn is_known_to_lack_xattrs(&self) -> bool {
+        let mut state = self.state.lock();
+        if std::mem::take(&mut state.xattrs.is_prefetched) {
+            self.files().prefetch_budgets.xattrs.note_hit();
+        }
+        state.xattrs.is_empty && state.access_validity == Validity::WATCHED
+    }
+
+    /// False if only a request of its own could tell.
+    fn lacks_xattrs(&self) -> bool {
+        self.is_known_to_lack_xattrs() || self.prefetch_xattrs().is_some() && self.is_known_to_lack_xattrs()
+    }
+
     fn fetch_xattr(&self, name: &[u8]) -> SysResult<Vec<u8>> {
         match self.ask(Operation::GetXattr { name: name.into() })? {
             Reply::Bytes(value) => Ok(value),
@@ -39,6 +75,9 @@ impl Node {
     }
 
     fn cached_xattr(&self, index: usize) -> SysResult<Vec<u8>> {
+        if self.is_known_to_lack_xattrs() {
+            return err(ENODATA);
+        }
         let (name, state) = (CACHED[index], self.state.lock());
         match &state.xattrs.access_acl {
             _ if !state.access_validity.is_valid() => {}
@@ -48,6 +87,9 @@ impl Node {
         }
         let generation = state.xattrs.generation;
         drop(state);
+        if name == acl::ACCESS_NAME && self.lacks_xattrs() {
+            return err(ENODATA);
+        }
         // A file system that has no such attributes is not asked again either.
         let result =
             self.fetch_xattr(name).map_err(|error| if error == EOPNOTSUPP { ENODATA } else { error });
@@ -104,20 +146,13 @@ impl Xattrs for Node {
     }
 
     fn names(&self) -> SysResult<Vec<Vec<u8>>> {
-        let state = self.state.lock();
-        if state.xattrs.is_empty && state.access_validity == Validity::WATCHED {
+        if self.lacks_xattrs() {
             return Ok(Vec::new());
         }
-        let generation = state.xattrs.generation;
-        drop(state);
+        let generation = self.state.lock().xattrs.generation;
         let Reply::Bytes(names) = self.ask(Operation::ListXattrs)? else { return err(EIO) };
-        let mut state = self.state.lock();
-        // NFS and FUSE may have ACLs that they do not list.
-        if names.is_empty()
-            && state.xattrs.generation == generation
-            && state.access_validity == Validity::WATCHED
-        {
-            (state.xattrs.is_empty, state.xattrs.is_absent) = (true, [true; 3]);
+        if names.is_empty() {
+            self.note_lack_of_xattrs(generation, false);
         }
         Ok(names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
     }
