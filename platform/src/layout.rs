@@ -164,6 +164,8 @@ pub struct Slot {
     pub reply_count: AtomicU8,
     pub constant_count: AtomicU8,
     pub reply_output_size: AtomicU8,
+    /// How many times a `pattern::ONE_OF` has matched since the Sentry last looked.
+    pub reply_matches: AtomicU8,
     /// These five are the parts of a `CachedReplies`, and when it was made.
     pub reply_generation: AtomicU32,
     pub reply_time: AtomicU64,
@@ -247,11 +249,12 @@ pub mod pattern {
     pub const IS: u8 = 1;
     pub const WITHOUT: u8 = 2;
     pub const IN_SET: u8 = 3;
-    /// These four are pointers.
+    /// The rest are pointers.
     pub const OUTPUT: u8 = 4;
     pub const EMPTY_PATH: u8 = 5;
     pub const ANCESTOR_OF: u8 = 6;
     pub const DESCENDANT_OF: u8 = 7;
+    pub const ONE_OF: u8 = 8;
 }
 
 const _: () = assert!(size_of::<Slot>() == SLOT_SIZE && size_of::<RequestBitmap>() == PAGE);

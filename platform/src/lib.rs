@@ -48,7 +48,7 @@ pub use backend::seccomp::Prefetch;
 pub use backend::seccomp::deferred_close::DeferredClose;
 pub use backend::seccomp::delegation::{OffsetDelegation, ReadaheadBuffer};
 pub use backend::seccomp::futex::FutexQueueMark;
-pub use backend::seccomp::reply_cache::{CachedReplies, CachedReply, Generation, Pattern};
+pub use backend::seccomp::reply_cache::{CachedReplies, CachedReply, Generation, PathOutputs, Pattern};
 pub use injected::{Advice, InjectedCall, Mapping};
 pub use layout::{GUEST_TOP, MAX_READAHEAD, VDSO, is_in_host_vdso};
 pub use options::{Backend, Options, StartError};

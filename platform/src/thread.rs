@@ -159,6 +159,11 @@ impl Thread {
         }
     }
 
+    /// How many times the thread says that a `Pattern::OneOf` has matched since the last call of this.
+    pub fn take_matches(&self) -> u8 {
+        self.with_reply_cache(ReplyCache::take_matches)
+    }
+
     /// The most that a `ReadaheadBuffer` can hold just now.
     pub fn readahead_capacity(&self) -> usize {
         if let Stub::Seccomp(stub) = &self.process.stub { stub.readahead_capacity() } else { 0 }

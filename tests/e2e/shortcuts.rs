@@ -106,6 +106,32 @@ seccomp_test!(short_waits_need_no_sentry, |scene| {
     signal(sentry, Signal::CONT);
 });
 
+seccomp_test!(a_sweep_of_stat_calls_is_as_on_linux, |scene| {
+    scene.write("check.h", include_str!("../guests/check.h"));
+    scene.compile(include_str!("../guests/statahead.c"));
+    let script = "rm -rf a b twin; ./guest";
+    assert_eq!(scene.host_shell(script).output(), "done");
+    assert_eq!(scene.shell(script), "done");
+    assert_eq!(scene.run(&["--no-fast-paths", "do", "sh", "-ec", script]).output(), "done");
+});
+
+seccomp_test!(each_file_of_a_listed_directory_shows_its_own_extended_attributes, |scene| {
+    scene.host_shell("mkdir d; cd d; touch $(seq 100)").output();
+    let look =
+        r#"python3 -c 'import os; print([n for n in sorted(os.listdir("d")) if os.listxattr("d/" + n)])'"#;
+    let mark = |name: u32| format!(r#"python3 -c 'import os; os.setxattr("d/{name}", "user.a", b"")'"#);
+    scene.host_shell(&mark(77)).output();
+    let mut guests = [&[][..], &["--no-fast-paths"]]
+        .map(|flags| Running::start(&mut scene.cloison(&[flags, &["do", "sh"]].concat())));
+    for change in ["true", &mark(50), "mv d/50 d/51", "mv d/77 d/new; mv d/78 d/77"] {
+        scene.host_shell(change).output();
+        let expected = scene.host_shell(look).output();
+        assert_eq!(guests.each_mut().map(|guest| guest.ask(look)), [&*expected; 2], "after {change}");
+    }
+    let under_review = format!("{look} >/dev/null; {}; mv d/51 d/52; {look}", mark(90));
+    assert_eq!(crate::review::review(scene, &[], &under_review), "['52', '90', 'new']");
+});
+
 seccomp_test!(a_directory_that_is_asked_for_many_names_still_shows_the_hosts_changes, |scene| {
     scene.host_shell("mkdir d; cd d; for n in $(seq 40); do echo $n >$n; done").output();
     let look = "for n in $(seq 44); do stat -c %n:%s:%a d/$n 2>/dev/null || echo none; done | cksum";

@@ -1,6 +1,7 @@
 // Makes enough syscalls to have their sites patched, and checks that nothing but speed changes.
 #define _GNU_SOURCE
 #include <asm/prctl.h>
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,28 +24,35 @@ __asm__(".text\n.balign 64\nprobe: .cfi_startproc\n"
         "mov -8(%rsp), %rdx; xor %rdi, %rdx; or %rdx, %rax; xor -128(%rsp), %rdi; or %rdi, %rax; ret\n"
         ".cfi_endproc");
 
+// read, with no instruction that could hold a jump. The padding before it can.
+long short_read(int descriptor);
+extern const unsigned char padding[], short_site[];
+__asm__(".text\n.balign 64\n.cfi_startproc; ret; .cfi_endproc\npadding: .nops 7\n"
+        "short_read: short_site: .cfi_startproc; xor %eax, %eax; syscall; ret; .cfi_endproc");
+
 static volatile int ticks, strays;
 
 static void on_tick(int number, siginfo_t *info, void *context) {
   const unsigned char *at = (void *)((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
-  strays += at < __executable_start || at >= __etext;
+  strays += at < __executable_start || at >= __etext || (at >= padding && at < short_site);
   ticks++;
 }
 
 static void heat(void) {
-  for (long i = 0; i < 2000; i++) CHECK(probe(i * 0x0101010101) == 0);
+  for (long i = 0; i < 2000; i++) CHECK(probe(i * 0x0101010101) == 0 && short_read(-1) == -EBADF);
 }
 
 int main(int argc, char **argv) {
-  const volatile unsigned char *site = probe_site;
+  const volatile unsigned char *site = probe_site, *other_site = short_site;
   heat();
   printf("%s\n", *site == 0xb8 ? "unpatched" : "patched");
+  CHECK((*site == 0xb8) == (*other_site == 0x31));
 
   // A handler only ever sees addresses of the program's own.
   sigaction(SIGALRM, &(struct sigaction){.sa_sigaction = on_tick, .sa_flags = SA_SIGINFO}, 0);
   setitimer(ITIMER_REAL, &(struct itimerval){{0, 2000}, {0, 2000}}, 0);
   ticks = strays = 0;  // The first tick can come before the C library has returned.
-  while (ticks < 200) CHECK(probe(ticks) == 0);
+  while (ticks < 200) CHECK(probe(ticks) == 0 && short_read(-1) == -EBADF);
   CHECK(strays == 0);
   signal(SIGALRM, SIG_IGN);
 
@@ -57,5 +65,5 @@ int main(int argc, char **argv) {
     CHECK(mprotect((void *)((long)site & -4096), 4096, PROT_READ | PROT_WRITE | PROT_EXEC) == 0);
   }
   heat();
-  CHECK(*site == 0xb8);
+  CHECK(*site == 0xb8 && *other_site == 0x31);
 }

@@ -194,6 +194,11 @@ pub trait Inode: Any + Send + Sync {
 
     fn attributes(&self) -> SysResult<Attributes>;
 
+    /// The same, for a file of a `Directory::cached_listing`, if they are at hand.
+    fn cached_attributes(&self) -> Option<Attributes> {
+        None
+    }
+
     /// For a `Restorer`.
     fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref>;
 
@@ -314,6 +319,11 @@ pub trait Directory: Send + Sync {
 
     /// Every entry but `.` and `..`. An open directory keeps the list until it is rewound.
     fn list(&self, task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>>;
+
+    /// The same, sorted by name, if that is at hand.
+    fn cached_listing(&self) -> Option<Arc<[DirEntry]>> {
+        None
+    }
 
     /// `EEXIST` if the name is taken. The file inherits this directory's default ACL, and `permissions` allow for that.
     /// A new regular file's next `open` succeeds whatever its mode.

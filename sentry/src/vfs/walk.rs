@@ -27,6 +27,7 @@ bitflags::bitflags! {
     }
 }
 
+#[derive(Clone)]
 pub struct Walk<'a> {
     task: &'a dyn VfsCaller,
     who: Arc<Credentials>,
@@ -132,6 +133,12 @@ impl<'a> Walk<'a> {
     /// Whether the directory may be searched, and has no such name.
     pub fn lacks(mut self, name: &[u8]) -> bool {
         self.go(name, false) == Err(ENOENT)
+    }
+
+    /// The walk to an entry of this directory. It does not follow a symbolic link.
+    pub fn entry(&self, name: &[u8]) -> SysResult<Self> {
+        let mut walk = self.clone();
+        walk.go(name, false).and(Ok(walk))
     }
 
     pub fn inode(&self) -> &Arc<dyn Inode> {

@@ -24,6 +24,8 @@ pub enum Pattern {
     AncestorOf(u32),
     /// One of such a list, or a path below one.
     DescendantOf(u32),
+    /// One of the `PathOutputs` that `CachedReplies::paths` holds. Its output takes the place of `CachedReplies::output`.
+    OneOf,
 }
 
 pub struct CachedReply<'a> {
@@ -46,6 +48,34 @@ pub struct CachedReplies<'a> {
 impl<'a> CachedReplies<'a> {
     pub fn new(generation: Generation, replies: &'a [CachedReply<'a>]) -> Self {
         Self { generation, replies, output: &[], set: 0, paths: &[] }
+    }
+}
+
+/// Paths, each with an output of the same size. In the slot, each is its length, itself, a NUL and its output, and a
+/// length of 0 ends the list.
+pub struct PathOutputs(Vec<u8>);
+
+impl Default for PathOutputs {
+    fn default() -> Self {
+        Self(Vec::with_capacity(Self::CAPACITY))
+    }
+}
+
+impl PathOutputs {
+    const CAPACITY: usize = DATA_SIZE - MAX_TEXT;
+
+    /// False if there is no room.
+    pub fn push(&mut self, directory: &[u8], name: &[u8], output: &[u8]) -> bool {
+        let length = u8::try_from(directory.len() + name.len() + 1).ok();
+        let fits = |length: &u8| self.0.len() + usize::from(*length) + output.len() + 2 <= Self::CAPACITY;
+        let Some(length) = length.filter(fits) else { return false };
+        [&[length], directory, name, &[0], output].iter().for_each(|part| self.0.extend_from_slice(part));
+        true
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.0.push(0);
+        self.0
     }
 }
 
@@ -95,6 +125,7 @@ fn write(entry: &SlotReply, reply: &CachedReply<'_>, paths_at: u32) {
             Pattern::EmptyPath => (pattern::EMPTY_PATH, 0),
             Pattern::InSet => (pattern::IN_SET, 0),
             Pattern::AncestorOf(offset) => (pattern::ANCESTOR_OF, paths_at + offset),
+            Pattern::OneOf => (pattern::ONE_OF, paths_at),
             Pattern::DescendantOf(offset) => (pattern::DESCENDANT_OF, paths_at + offset),
         };
         value.store(wanted, Relaxed);
@@ -126,6 +157,10 @@ impl ReplyCache {
         slot.reply_output_size.store(replies.output.len() as u8, Relaxed);
         slot.reply_set.store(replies.set, Relaxed);
         replies.generation.stamp(slot);
+    }
+
+    pub fn take_matches(&mut self, slot: &Slot) -> u8 {
+        slot.reply_matches.swap(0, Relaxed)
     }
 
     /// The thread may be running.

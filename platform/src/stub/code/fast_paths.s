@@ -104,14 +104,16 @@
     jnz .Lmiss
     cmp dl, {PATTERN_EMPTY_PATH}
     je .Lmatch
+    lea rsi, [rbx + r10 + {S_DATA}]
+    cmp dl, {PATTERN_ONE_OF}
+    je .Lmatch_one_of
     cmp byte ptr [rbx + {S_DATA}], '/'
     jne .Lmiss
 // A path of the list matches if it equals the argument, or if they first differ by the two bytes in dx.
     cmp dl, {PATTERN_ANCESTOR_OF}
     mov edx, '/'
-    je 1f
+    je 2f
     shl edx, 8
-1:  lea rsi, [rbx + r10 + {S_DATA}]
 2:  cmp byte ptr [rsi], 0
     je .Lmiss
     lea rdi, [rbx + {S_DATA}]
@@ -130,6 +132,30 @@
     jz 2b
     lodsb
     jmp 5b
+// Finds the path that ends at rdi in the list at rsi, and makes its output the reply's. Paths in one directory differ near
+// their ends, so they are compared backwards.
+.Lmatch_one_of:
+    sub rdi, rbx
+1:  movzx ecx, byte ptr [rsi]
+    test ecx, ecx
+    jz .Lmiss
+    lea rdx, [rsi + rcx + 1]
+    lea eax, [rcx + {S_DATA}]
+    cmp eax, edi
+    jne 3f
+2:  mov al, [rsi + rcx]
+    cmp al, [rbx + rcx + {S_DATA} - 1]
+    jne 3f
+    dec ecx
+    jnz 2b
+    inc byte ptr [rbx + {S_REPLY_MATCHES}]
+    mov rsi, rdx
+    lea rdi, [rbx + {S_REPLY_OUTPUT}]
+    movzx ecx, byte ptr [rbx + {S_REPLY_OUTPUT_SIZE}]
+    jmp .Lcopy
+3:  movzx esi, byte ptr [rbx + {S_REPLY_OUTPUT_SIZE}]
+    add rsi, rdx
+    jmp 1b
 // Sets the carry flag if the cached replies and the read-ahead buffer have expired.
 .Lcheck_expiry:
     mov eax, [r15 + {G_GENERATION}]

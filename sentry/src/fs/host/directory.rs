@@ -235,6 +235,10 @@ impl Directory for Node {
         cached.map_or_else(|| self.fetch_listing(), Ok)
     }
 
+    fn cached_listing(&self) -> Option<Arc<[DirEntry]>> {
+        self.entries().ok()?.listing.clone()
+    }
+
     fn create(&self, name: &[u8], node: NewNode<'_>, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
         let file = match node {
             NewNode::Regular => NewFile::Regular,

@@ -51,6 +51,10 @@ impl State {
 
 impl Node {
     fn status(&self) -> SysResult<FileStat> {
+        self.status_without_gofer()?.map_or_else(|| self.fetch_status(), Ok)
+    }
+
+    fn status_without_gofer(&self) -> SysResult<Option<FileStat>> {
         let mut state = self.state.lock();
         let is_nameless = matches!(state.name, Name::Lost) && state.status.links == 0;
         if state.access_validity.is_valid() || is_nameless {
@@ -59,15 +63,32 @@ impl Node {
                 && (self.kind != FileKind::Regular
                     || !may_be_written && Instant::now().0 < state.checked.0 + LIFETIME);
             if is_current {
-                return Ok(state.status);
+                return Ok(Some(state.status));
             }
             if let Some(fd) = state.descriptors.any() {
                 state.read_status(&fd)?;
-                return Ok(state.status);
+                return Ok(Some(state.status));
             }
         }
-        drop(state);
-        self.fetch_status()
+        Ok(None)
+    }
+
+    fn attributes_of(&self, status: FileStat) -> Attributes {
+        let time = |time: Time| Timespec { seconds: time.seconds, nanos: time.nanos.into() };
+        Attributes {
+            id: self.id,
+            kind: self.kind,
+            permissions: permissions_of(&status),
+            links: status.links.saturating_sub(status.removed_links),
+            rdev: DeviceId::new(status.rdev.0, status.rdev.1),
+            size: status.size,
+            blocks: status.blocks,
+            accessed: time(status.accessed),
+            modified: time(status.modified),
+            changed: time(status.changed),
+            btime: status.btime.map(time),
+            flags: InodeFlags::from_bits_truncate(status.flags.into()),
+        }
     }
 
     /// Programs often give a file that they have just made the owners and the mode that it has. Within one tick of the
@@ -139,22 +160,11 @@ impl Inode for Node {
     }
 
     fn attributes(&self) -> SysResult<Attributes> {
-        let status = self.status()?;
-        let time = |time: Time| Timespec { seconds: time.seconds, nanos: time.nanos.into() };
-        Ok(Attributes {
-            id: self.id,
-            kind: self.kind,
-            permissions: permissions_of(&status),
-            links: status.links.saturating_sub(status.removed_links),
-            rdev: DeviceId::new(status.rdev.0, status.rdev.1),
-            size: status.size,
-            blocks: status.blocks,
-            accessed: time(status.accessed),
-            modified: time(status.modified),
-            changed: time(status.changed),
-            btime: status.btime.map(time),
-            flags: InodeFlags::from_bits_truncate(status.flags.into()),
-        })
+        Ok(self.attributes_of(self.status()?))
+    }
+
+    fn cached_attributes(&self) -> Option<Attributes> {
+        Some(self.attributes_of(self.status_without_gofer().ok()??))
     }
 
     fn permissions(&self) -> SysResult<Permissions> {

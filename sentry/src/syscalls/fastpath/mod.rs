@@ -4,12 +4,14 @@
 //! - What programs ask about a file that they have just opened, and which signals have the default action.
 //! - That a directory has no more entries.
 //! - What realpath(3) asks: see `realpath`.
+//! - The status of the next files of a directory: see `statahead`.
 //! - Seeks and small reads, through offset delegation: see `readahead`.
 //! - Yields, short sleeps and waits for private futexes, and the wakes that end them.
 //! - `close` of a descriptor whose closing nobody waits for. It takes effect when any thread that has it next stops.
 
 mod readahead;
 mod realpath;
+mod statahead;
 
 use super::files::stat_of;
 use crate::kernel::prelude::*;
@@ -31,6 +33,9 @@ use zerocopy::IntoBytes;
 pub struct History {
     pub readahead: readahead::Readahead,
     realpaths: realpath::Realpaths,
+    statahead: statahead::Statahead,
+    /// The last call that the Sentry served was a stat that succeeded.
+    follows_stat: bool,
 }
 
 /// Whether a call leaves every file, lock and existing descriptor as it was.
@@ -73,7 +78,7 @@ pub fn apply_deferred_closes(task: &Task, call: Option<(u32, [u64; 6])>) {
 pub fn prepare_next_calls(
     task: &Task,
     thread: &Thread,
-    history: Option<&mut History>,
+    mut history: Option<&mut History>,
     number: u32,
     arguments: &[u64; 6],
     result: SysResult<u64>,
@@ -87,6 +92,8 @@ pub fn prepare_next_calls(
     {
         task.kernel.platform.end_generation();
     }
+    let is_stat = [stat, lstat, newfstatat].contains(&number) && result.is_ok();
+    let follows_stat = history.as_mut().is_some_and(|it| std::mem::replace(&mut it.follows_stat, is_stat));
     // A tracer or a filter must see every call.
     let is_observed = || !task.work_flags().is_empty() || task.kernel.config.strace;
     #[expect(non_upper_case_globals)]
@@ -118,6 +125,10 @@ pub fn prepare_next_calls(
             allow_short_waits(task, thread, Some(arguments[1] as u32).filter(|_| arguments[3] != 0))
         }
         (nanosleep | clock_nanosleep | sched_yield, _) => allow_short_waits(task, thread, None),
+        _ if is_stat && follows_stat => {
+            let Some(history) = history else { return };
+            history.statahead.after_stat(task, thread, number, arguments);
+        }
         (getdents64, Ok(1..)) => cache_end_of_directory(task, thread, arguments[0] as u32),
         (readlink, Err(error @ (EINVAL | ENOENT))) => {
             let Some(history) = history else { return };
