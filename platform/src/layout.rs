@@ -101,7 +101,8 @@ pub const MAX_YIELD_DELAY: u32 = 1023;
 pub const MAX_INJECTED_CALLS: usize = 10;
 pub const MAX_CACHED_REPLIES: usize = 10;
 /// For how many TSC ticks a cached reply is valid: 50 µs at 3 GHz. It bounds how late a change on the host is seen.
-pub const CACHED_REPLY_TICKS: u32 = 150_000;
+/// An unoptimised Sentry takes longer than that to prepare one.
+pub const CACHED_REPLY_TICKS: u32 = if cfg!(debug_assertions) { 1_500_000 } else { 150_000 };
 pub const MAX_READAHEAD: usize = PAGE;
 /// The most of a string that the stub copies.
 pub const MAX_TEXT: usize = 1024;
@@ -246,15 +247,16 @@ pub struct SlotReply {
 
 pub mod pattern {
     pub const ANY: u8 = 0;
-    pub const IS: u8 = 1;
-    pub const WITHOUT: u8 = 2;
-    pub const IN_SET: u8 = 3;
+    pub const INT: u8 = 1;
+    pub const IS: u8 = 2;
+    pub const WITHOUT: u8 = 3;
+    pub const IN_SET: u8 = 4;
     /// The rest are pointers.
-    pub const OUTPUT: u8 = 4;
-    pub const EMPTY_PATH: u8 = 5;
-    pub const ANCESTOR_OF: u8 = 6;
-    pub const DESCENDANT_OF: u8 = 7;
-    pub const ONE_OF: u8 = 8;
+    pub const OUTPUT: u8 = 5;
+    pub const EMPTY_PATH: u8 = 6;
+    pub const ANCESTOR_OF: u8 = 7;
+    pub const DESCENDANT_OF: u8 = 8;
+    pub const ONE_OF: u8 = 9;
 }
 
 const _: () = assert!(size_of::<Slot>() == SLOT_SIZE && size_of::<RequestBitmap>() == PAGE);

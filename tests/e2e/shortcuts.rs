@@ -221,6 +221,18 @@ fn sync_reaches_closed_files() {
     });
 }
 
+#[test]
+#[ignore = "needs strace"]
+fn the_gofer_is_asked_for_the_extended_attributes_of_many_files_at_once() {
+    Scene::for_each_caller("seccomp", |scene| {
+        let script = r#"mkdir d; cd d; touch $(seq 200)
+            strace -f -qq -o ../calls -e listxattr "$0" do python3 -c 'import os; [*map(os.listxattr, os.listdir())]'
+            grep -c 'listxattr(' ../calls"#;
+        let alone = run(scene.host("sh").args(["-ec", script]).arg(&scene.binary)).output();
+        assert!(alone.parse::<u32>().unwrap() < 50, "{alone}");
+    });
+}
+
 root_test!(files_on_fuse_behave_as_on_linux, ignore = "needs root and fusepy", |scene| {
     scene.write("remote.py", include_str!("remote.py"));
     let guest = "import errno, os, sys

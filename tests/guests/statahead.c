@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -44,7 +45,7 @@ static void compare(int at, const char *path, int flags, int error, const struct
 }
 
 static int call(int number, int at, const char *path, struct stat *status, int flags) {
-    int result = number == SYS_newfstatat ? fstatat(at, path, status, flags) : syscall(number, path, status);
+    int result = number == SYS_newfstatat ? syscall(number, (long)at, path, status, flags) : syscall(number, path, status);
     return result ? errno : 0;
 }
 
@@ -146,8 +147,13 @@ int main(void) {
     void (*changes[])(void) = {resize, swap, remove_file, close_directory};
     for (int index = 0; index < 4; index++) changes_show_at_once(changes[index], 0);
     pid_t child = fork();
-    if (!child) serve_changes(0);
+    if (!child) prctl(PR_SET_PDEATHSIG, SIGKILL), serve_changes(0);
     for (int index = 0; index < 3; index++) changes_show_at_once(changes[index], 1);
+    char through_proc[64];
+    sprintf(through_proc, "/proc/%d/fd/%d/", child, directory);
+    name_files(through_proc), list("b"), wanted_change = close_directory;
+    sweep(SYS_newfstatat, AT_FDCWD, 0, ask_for_change);
+    name_files("");
     CHECK(!kill(child, SIGKILL) && wait(0) == child);
     CHECK(!pthread_create(&(pthread_t){0}, 0, serve_changes, 0));
     for (int index = 0; index < 4; index++) changes_show_at_once(changes[index], 1);

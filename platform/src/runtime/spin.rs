@@ -319,7 +319,10 @@ impl Spin {
                 last_work = now;
             }
             self.announce(client, Some(core));
-            spin_for_event(|| (core.has_work() || client != current_client()).then_some(()));
+            spin_for_event(|| {
+                self.announce(client, Some(core));
+                (core.has_work() || client != current_client()).then_some(())
+            });
             if let Some(turn) = TURN.get().filter(|turn| turn.is_over())
                 && !self.end_turn(core, client, turn, &mut account)
             {

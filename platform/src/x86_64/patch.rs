@@ -4,8 +4,8 @@
 //! Its trampoline repeats the instructions from there on. The rest of the original stays in place, so a
 //! branch into the middle, a restart and a signal frame all still find valid code, which merely traps.
 //!
-//! A function may begin with a `syscall` and have no such instruction, as glibc's `read` does. Then the padding before it
-//! is replaced, and its first instruction jumps back to that.
+//! A function may have only short instructions before its `syscall`, as glibc's `__read_nocancel` has. Then the padding
+//! before it is replaced, and its first instruction jumps back to that.
 
 use crate::host::{SharedMemory, load_bytes, memfd};
 use crate::layout::Slot;

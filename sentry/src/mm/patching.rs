@@ -159,17 +159,20 @@ impl MemoryManager {
         }
     }
 
-    /// Translates an address in a trampoline to the guest's original one, at which the thread can equally resume.
+    /// Translates an address in a trampoline, or in the padding that leads to one, to the guest's original one, at which the thread can equally resume.
     pub fn original_address(&self, address: u64) -> Option<u64> {
         let state = self.state.read();
-        let has_address =
-            |each: &&Patchable| each.trampolines.contains(&address) || each.range.contains(&address);
-        let found = state.patches.all.iter().find(has_address).filter(|found| found.is_patched)?;
-        let offset = match address.checked_sub(found.range.start) {
-            Some(offset) => found.text.copy()?.function_after(offset),
-            None => found.text.copy()?.original_of(address - found.trampolines.start),
-        };
-        Some(found.range.start + offset?)
+        let all = &state.patches.all;
+        if let Some(found) = all.iter().find(|each| each.trampolines.contains(&address)) {
+            return Some(
+                found.range.start + found.text.copy()?.original_of(address - found.trampolines.start)?,
+            );
+        }
+        // Where the guest has replaced part of a text, the part is not marked, or is a later text's.
+        state.map.find(address).filter(|(_, vma)| vma.vm_flags.contains(VmFlags::PATCHABLE))?;
+        let found =
+            all.iter().rfind(|each| each.range.contains(&address)).filter(|found| found.is_patched)?;
+        Some(found.range.start + found.text.copy()?.function_after(address - found.range.start)?)
     }
 
     /// Undoes every patch, and forbids new ones.

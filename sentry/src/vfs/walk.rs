@@ -123,9 +123,14 @@ impl<'a> Walk<'a> {
         Ok(walk)
     }
 
-    /// Walks to a directory. `ELOOP` if any name of `path` is a symbolic link.
-    pub fn without_links(task: &'a dyn VfsCaller, path: &[u8]) -> SysResult<Self> {
-        let mut walk = Self::start(task, task.credentials(), Fd::CWD, path, ResolveFlags::NO_SYMLINKS)?;
+    /// Walks to a directory, as openat2(2) would. An empty path means `at` itself.
+    pub fn to_directory(
+        task: &'a dyn VfsCaller,
+        at: Fd,
+        path: &[u8],
+        restrictions: ResolveFlags,
+    ) -> SysResult<Self> {
+        let mut walk = Self::start(task, task.credentials(), at, path, restrictions)?;
         walk.go(path, true)?;
         if walk.inode().kind() == FileKind::Directory { Ok(walk) } else { err(ENOTDIR) }
     }

@@ -13,6 +13,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 pub enum Pattern {
     Any,
     Is(u32),
+    /// Like `Is`, for an argument whose upper half Linux ignores.
+    Int(i32),
     /// It has none of these bits.
     Without(u32),
     /// Where the output goes.
@@ -41,7 +43,7 @@ pub struct CachedReplies<'a> {
     pub replies: &'a [CachedReply<'a>],
     pub output: &'a [u8],
     pub set: u64,
-    /// Lists of absolute paths. Each path ends in a NUL, and each list in another.
+    /// `PathOutputs`, or lists of absolute paths. Each such path ends in a NUL, and each list in another.
     pub paths: &'a [u8],
 }
 
@@ -82,18 +84,23 @@ impl PathOutputs {
 /// A value of the generation counter for cached replies. Any syscall that might change such a reply ends the
 /// generation. Read it before the state that a reply describes, so that a change in between invalidates the reply.
 #[derive(Clone, Copy)]
-pub struct Generation(u32);
+pub struct Generation {
+    value: u32,
+    /// When it was read. The host's changes end no generation, so the replies' time counts from then.
+    ticks: u64,
+}
 
 /// The counter is odd while a cached reply may depend on it, so that otherwise nobody writes to it.
 impl Generation {
     pub(crate) fn current(globals: &Globals) -> Self {
         let now = globals.generation.load(SeqCst);
-        Self(if now % 2 == 1 { now } else { globals.generation.fetch_or(1, SeqCst) | 1 })
+        let value = if now % 2 == 1 { now } else { globals.generation.fetch_or(1, SeqCst) | 1 };
+        Self { value, ticks: crate::runtime::spin::ticks() }
     }
 
     pub(super) fn stamp(self, slot: &Slot) {
-        slot.reply_generation.store(self.0, Relaxed);
-        slot.reply_time.store(crate::runtime::spin::ticks(), Relaxed);
+        slot.reply_generation.store(self.value, Relaxed);
+        slot.reply_time.store(self.ticks, Relaxed);
     }
 
     pub(crate) fn end(globals: &Globals) {
@@ -120,6 +127,7 @@ fn write(entry: &SlotReply, reply: &CachedReply<'_>, paths_at: u32) {
         (*code, wanted) = match *argument {
             Pattern::Any => (pattern::ANY, 0),
             Pattern::Is(wanted) => (pattern::IS, wanted),
+            Pattern::Int(wanted) => (pattern::INT, wanted as u32),
             Pattern::Without(bits) => (pattern::WITHOUT, bits),
             Pattern::Output => (pattern::OUTPUT, 0),
             Pattern::EmptyPath => (pattern::EMPTY_PATH, 0),

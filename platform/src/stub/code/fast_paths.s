@@ -36,6 +36,8 @@
     jne 1b
     cmp bpl, [rbx + {S_CONSTANT_COUNT}]
     jb 3f
+    call .Lcheck_expiry
+    jc .Lmiss
     xor r13d, r13d                      // where the output goes
     mov r14d, {R_RDI} | {R_RSI} << 8 | {R_RDX} << 16 | {R_R10} << 24
     xor r8d, r8d
@@ -48,8 +50,6 @@
     inc r8d
     shr r14d, 8
     jnz 2b
-    call .Lcheck_expiry
-    jc .Lmiss
     test r13, r13
     jz 3f
     mov rdi, r13
@@ -68,8 +68,11 @@
     je 2f
     cmp al, {PATTERN_IS}
     ja 1f
-    jb .Lmatch
-    cmp rsi, r10
+    je 3f
+    test al, al
+    jz .Lmatch
+    mov esi, esi
+3:  cmp rsi, r10
     jne .Lmiss
 .Lmatch:
     clc

@@ -134,15 +134,16 @@ impl Node {
     /// Tries to learn which of this file and its neighbours have no extended attributes. `ls -l` and `cp -a` ask each file.
     pub(super) fn prefetch_xattrs(&self) -> Option<()> {
         let is_wanted = |node: &Node| node.xattrs_to_prefetch().is_some();
+        let sequence = self.files().event_sequence();
         self.xattrs_to_prefetch()?;
         let (directory, names, nodes) =
             self.prefetch_candidates(&self.files().prefetch_budgets.xattrs, is_wanted)?;
         let generations: Vec<_> = nodes.iter().map(|node| node.xattrs_to_prefetch()).collect();
-        let sequence = self.files().event_sequence();
         let Reply::Verdicts(verdicts) = directory.ask(Operation::LackXattrs(names.clone())).ok()? else {
             return None;
         };
         // The gofer goes by the names, so they must have been these files' throughout.
+        self.files().apply_changes();
         let (watch, update) = (directory.watch(), self.files().begin_update(sequence));
         for (((node, name), generation), lacks) in nodes.iter().zip(&names).zip(generations).zip(verdicts) {
             if let Some(generation) =

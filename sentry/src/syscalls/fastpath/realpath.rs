@@ -5,7 +5,7 @@
 
 use crate::kernel::prelude::*;
 use crate::vfs::Walk;
-use abi::file::OpenFlags;
+use abi::file::{OpenFlags, ResolveFlags};
 use abi::sysno::{openat, readlink};
 use platform::Pattern::{AncestorOf, Any, DescendantOf, Is, Without};
 use platform::runtime::Instant;
@@ -65,7 +65,8 @@ impl Realpaths {
         let (generation, deadline) = (task.kernel.platform.generation(), Instant::after(MAX_LOOKUP_TIME));
         let (mut present, mut absent) = (Vec::new(), Vec::new());
         self.0.retain(|Directory { path, missing }| {
-            let walk = (Instant::now() < deadline).then(|| Walk::without_links(task, path).ok()).flatten();
+            let walk = || Walk::to_directory(task, Fd::CWD, path, ResolveFlags::NO_SYMLINKS).ok();
+            let walk = (Instant::now() < deadline).then(walk).flatten();
             let Some(walk) = walk.filter(|walk| walk.mount().fs().is_stored()) else { return false };
             present.extend(path.iter().chain(b"\0"));
             if let Some(name) = missing.as_ref().filter(move |name| walk.lacks(name)) {

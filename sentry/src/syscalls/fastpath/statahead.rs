@@ -3,10 +3,10 @@
 use super::readahead::revoke_others_close;
 use crate::kernel::prelude::*;
 use crate::syscalls::files::stat_of;
-use crate::vfs::{Lookup, Walk};
-use abi::file::{FileKind, Stat};
+use crate::vfs::Walk;
+use abi::file::{FileKind, ResolveFlags, Stat};
 use abi::sysno::newfstatat;
-use platform::Pattern::{Is, OneOf, Output};
+use platform::Pattern::{Int, OneOf, Output};
 use platform::{CachedReplies, CachedReply, PathOutputs, Thread};
 use zerocopy::IntoBytes;
 
@@ -40,8 +40,8 @@ impl Statahead {
             return None;
         }
         let (at, path, patterns) = if number == newfstatat {
-            let [at, flags] = [arguments[0], arguments[3]].map(u32::try_from);
-            (Fd(at.ok()? as i32), arguments[1], &[Is(at.ok()?), OneOf, Output, Is(flags.ok()?)][..])
+            let [at, flags] = [arguments[0], arguments[3]].map(|argument| argument as i32);
+            (Fd(at), arguments[1], &[Int(at), OneOf, Output, Int(flags)][..])
         } else {
             (Fd::CWD, arguments[0], &[OneOf, Output][..])
         };
@@ -67,7 +67,10 @@ impl Statahead {
 /// make no difference for those.
 fn next_files(task: &Task, at: Fd, path: &[u8], limit: usize) -> Option<(PathOutputs, usize)> {
     let (directory, name) = path.split_at(path.iter().rposition(|byte| *byte == b'/').map_or(0, |at| at + 1));
-    let walk = Walk::to(task, at, directory, Lookup::EMPTY_PATH).ok().filter(|_| !name.is_empty())?;
+    // What a link in /proc leads to can change with no end of the generation.
+    let walk = Walk::to_directory(task, at, directory, ResolveFlags::NO_MAGICLINKS)
+        .ok()
+        .filter(|_| !name.is_empty())?;
     let listing = walk.inode().as_directory()?.cached_listing()?;
     let following = &listing[listing.partition_point(|entry| *entry.name <= *name)..];
     let mut paths = PathOutputs::default();
