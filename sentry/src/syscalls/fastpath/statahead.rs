@@ -12,17 +12,20 @@ use zerocopy::IntoBytes;
 
 const MAX_PATH: usize = 255;
 
-// Guessing goes on only while a third of the guesses are right.
-const PRICE: usize = 4;
-const FOR_A_MISS: usize = 1;
-const FOR_A_HIT: usize = 3 * PRICE;
-const MIN_CREDIT: usize = 2 * PRICE;
-const MAX_CREDIT: usize = 64 * PRICE;
+// A stat that the stub answers earns credit, and guessing spends it. A program whose calls cannot be guessed pays for an
+// attempt only once in some thirty calls.
+const FOR_A_MISS: isize = 1;
+const FOR_A_HIT: isize = 16;
+const ATTEMPT_PRICE: isize = 24;
+const FILE_PRICE: isize = 4;
+const MAX_CREDIT: isize = 256;
+const MIN_FILES: usize = 4;
 
 /// Each task has one.
 #[derive(Default)]
 pub struct Statahead {
-    credit: usize,
+    credit: isize,
+    has_guessed: bool,
 }
 
 impl Statahead {
@@ -34,25 +37,23 @@ impl Statahead {
         number: u32,
         arguments: &[u64; 6],
     ) -> Option<()> {
-        self.credit =
-            MAX_CREDIT.min(self.credit + FOR_A_MISS + usize::from(thread.take_matches()) * FOR_A_HIT);
-        if self.credit < MIN_CREDIT {
-            return None;
-        }
+        let hits = if std::mem::take(&mut self.has_guessed) { thread.take_matches() } else { 0 };
+        self.credit = MAX_CREDIT.min(self.credit + FOR_A_MISS + isize::from(hits) * FOR_A_HIT);
+        let limit = usize::try_from(self.credit.div_euclid(FILE_PRICE)).ok()?.max(MIN_FILES);
+        self.credit -= ATTEMPT_PRICE;
         let (at, path, patterns) = if number == newfstatat {
             let [at, flags] = [arguments[0], arguments[3]].map(|argument| argument as i32);
             (Fd(at), arguments[1], &[Int(at), OneOf, Output, Int(flags)][..])
         } else {
             (Fd::CWD, arguments[0], &[OneOf, Output][..])
         };
-        let (generation, limit) = (task.kernel.platform.generation(), self.credit / PRICE);
-        self.credit -= PRICE;
+        let generation = task.kernel.platform.generation();
         if at != Fd::CWD {
             revoke_others_close(task, at);
         }
         let (paths, count) =
             next_files(task, at, &task.read_c_string(UserAddr(path), MAX_PATH).ok()?, limit)?;
-        self.credit -= (count - 1) * PRICE;
+        (self.credit, self.has_guessed) = (self.credit - count as isize * FILE_PRICE, true);
         let replies = [CachedReply { number, arguments: patterns, result: 0 }];
         thread.cache_replies(&CachedReplies {
             output: Stat::default().as_bytes(),
