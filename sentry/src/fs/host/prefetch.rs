@@ -59,6 +59,13 @@ pub struct PrefetchBudgets {
     pub xattrs: PrefetchBudget,
 }
 
+/// Files of one directory to ask about together.
+struct Candidates {
+    directory: Arc<Node>,
+    names: Vec<Vec<u8>>,
+    nodes: Vec<Arc<Node>>,
+}
+
 impl Node {
     /// Counts a request for one name in this directory. Once those have cost as much as a listing, fetches that, which
     /// answers for every name and brings all the attributes up to date.
@@ -104,13 +111,13 @@ impl Node {
         Some(())
     }
 
-    /// This file's directory, and the file with as many others of it as the budget allows, the nearest by name first. `choose`
+    /// This file, and as many others of its directory as the budget allows, the nearest by name first. `choose`
     /// picks those. `None` if there is no other.
     fn prefetch_candidates(
         &self,
         budget: &PrefetchBudget,
         choose: impl Fn(&Node) -> bool,
-    ) -> Option<(Arc<Node>, Vec<Vec<u8>>, Vec<Arc<Node>>)> {
+    ) -> Option<Candidates> {
         let count = budget.note_miss().min(MAX_OPENS - 1);
         let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
         let entries = directory.entries.as_ref()?.lock();
@@ -128,7 +135,7 @@ impl Node {
             [(name.to_vec(), self.arc())].into_iter().chain(others.take(count)).unzip();
         drop(entries);
         budget.spend(Some(nodes.len() - 1).filter(|extra| *extra > 0)?);
-        Some((directory, names, nodes))
+        Some(Candidates { directory, names, nodes })
     }
 
     /// Tries to learn which of this file and its neighbours have no extended attributes. `ls -l` and `cp -a` ask each file.
@@ -136,7 +143,7 @@ impl Node {
         let is_wanted = |node: &Node| node.xattrs_to_prefetch().is_some();
         let sequence = self.files().event_sequence();
         self.xattrs_to_prefetch()?;
-        let (directory, names, nodes) =
+        let Candidates { directory, names, nodes } =
             self.prefetch_candidates(&self.files().prefetch_budgets.xattrs, is_wanted)?;
         let generations: Vec<_> = nodes.iter().map(|node| node.xattrs_to_prefetch()).collect();
         let Reply::Verdicts(verdicts) = directory.ask(Operation::LackXattrs(names.clone())).ok()? else {
@@ -162,7 +169,8 @@ impl Node {
             let mut state = node.state.lock();
             node.may_keep_descriptor(&state) && state.descriptors.begin_prefetch()
         };
-        let (directory, names, nodes) = self.prefetch_candidates(&files.prefetch_budgets.opens, is_wanted)?;
+        let Candidates { directory, names, nodes } =
+            self.prefetch_candidates(&files.prefetch_budgets.opens, is_wanted)?;
         let operation =
             Operation::OpenMany(names.into_iter().zip(nodes.iter().map(|node| node.identity)).collect());
         let ask = |file_ref| files.gofer.call_for_many(current_cpu(), &Request { file_ref, operation }, None);
